@@ -12,27 +12,30 @@ from typing import Any
 import torch
 
 from arena.config.loading import load_protocol
-from arena.config.resolution import Choices, build_graph
 from arena.contracts.attack import Attack
 from arena.contracts.dataset import Dataset
 from arena.contracts.defense import HOOKS, Defense, Step, overrides, parts, training_parts
 from arena.contracts.model import Model
+from arena.contracts.score import Score
 from arena.errors import InputError, explain, location, require
+from arena.planning.planner import Plan
+from arena.planning.resolution import Choices, read_protocol, resolve_protocol
 from arena.plugins import registry
 from arena.plugins.entrants import Entrant, instantiate, resolve
-from arena.plugins.files import load_file
 from arena.plugins.identity import label
+from arena.plugins.importing import load_file
 from arena.seeding import stream
-from arena.stages.activations import Release
-from arena.stages.execution import Request, execute, workbench
-from arena.stages.graph import Graph
-from arena.store.files import Files
-from arena.store.results import StageResults
+from arena.stages.execution import Request, execute
+from arena.stages.release import Release
+from arena.stages.stage import Workbench
+from arena.store.cache import StageCache
+from arena.store.volume import Volume
 from arena.training.deployment import passes_gradient
 from arena.training.hooks import release_checked
 from arena.training.recipe import defense_context
 
 _BATCH = 8
+_ACTING_HOOKS = [hook for hook in HOOKS if hook not in ("setup", "fit", "guarantee")]
 _STATE_ADVICE = (
     "Keep state in tensors, numbers, modules and optimizers on self, and name all that a loop "
     "changes in ctx.repeat"
@@ -55,7 +58,7 @@ def check(plugin: Any) -> None:
 
 def candidates(source: Any, kind: type | None = None) -> list[tuple[str, Any]]:
     """Labelled instances. Built-ins, and the plugins that extend them, get token budgets."""
-    budgets = load_protocol("smoke").defaults
+    budgets = load_protocol("smoke", shadowed=registry.shadowed()).defaults
     if isinstance(source, Path) or (isinstance(source, str) and source.endswith(".py")):
         module = load_file(Path(source)).__name__
         tables: list[dict[str, type]] = [registry.registered(k) for k in registry.KINDS]
@@ -80,22 +83,21 @@ def candidates(source: Any, kind: type | None = None) -> list[tuple[str, Any]]:
 
 
 def faults(plugin: Any) -> list[str]:
-    if isinstance(plugin, Defense) and (misnamed := list(_misnamed_hooks(plugin))):
-        return misnamed
-    try:
-        graph = _graph(plugin)
-    except InputError as error:
-        return [str(error)]
+    if isinstance(plugin, Defense) and (idle := list(_idle_parts(plugin))):
+        return idle
     with tempfile.TemporaryDirectory() as folder:
-        first, second, resumed = (
-            _Trial(graph, StageResults(Files(Path(folder, n)))) for n in "abc"
-        )
+        caches = [StageCache(Volume(Path(folder, name))) for name in "abc"]
+        try:
+            plan = _plan(plugin, caches[0])
+        except InputError as error:
+            return [str(error)]
+        first, second, resumed = (_Trial(plan, cache) for cache in caches)
         if error_text := first.play():
             return [error_text]
         found: list[str] = []
         if isinstance(plugin, Defense | Model):
             try:
-                found += first.inspect_defense(graph.pairings[-1].release)
+                found += first.inspect_defense(list(plan.contests.values())[-1].release)
             except Exception as error:
                 found.append(explain(error))
         where = _definition(plugin)
@@ -121,19 +123,34 @@ def _definition(plugin: Any) -> str:
     return written[0] if written else kind.__name__
 
 
-def _misnamed_hooks(defense: Defense) -> Iterator[str]:
+def _idle_parts(defense: Defense) -> Iterator[str]:
     for part in parts(defense):
-        if overrides(part, *HOOKS) or registry.name_of(type(part)) == "none":
+        if overrides(part, *_ACTING_HOOKS) or registry.name_of(type(part)) == "none":
             continue
         close = [
             f" Should {name} be {hook}?"
             for name in vars(type(part))
             for hook in difflib.get_close_matches(name, HOOKS, n=1)
+            if name not in HOOKS
         ]
-        yield f"{_definition(part)}: it overrides no hook, so it does nothing.{''.join(close)}"
+        own = [f"{hook}()" for hook in HOOKS if overrides(part, hook)]
+        fault = "it overrides no hook, so it does nothing."
+        if own:
+            fault = (
+                f"it has only {' and '.join(own)}, which never run without a hook that acts, such "
+                "as release() or loss(), so it does nothing."
+            )
+        yield f"{_definition(part)}: {fault}{''.join(close)}"
+    for part in parts(defense):
+        if (
+            overrides(part, "fit")
+            and overrides(part, *_ACTING_HOOKS)
+            and not overrides(part, "release")
+        ):
+            yield f"{location(part.fit)}: fit() never runs, since it serves only release()"
 
 
-def _graph(plugin: Any) -> Graph:
+def _plan(plugin: Any, cache: StageCache) -> Plan:
     settings: dict[str, Any] = {}
     choices: dict[str, Any] = {"defenses": [], "attacks": ["linear"]}
     if isinstance(plugin, Defense):
@@ -141,21 +158,24 @@ def _graph(plugin: Any) -> Graph:
     elif isinstance(plugin, Attack):
         choices["attacks"] = [plugin]
         settings["classes.extra_models"] = [{"name": "strided", "width": 0.25}] * plugin.targets
+    elif isinstance(plugin, Score):
+        choices["scores"], settings["data.size"] = [plugin], 32
     elif isinstance(plugin, Dataset):
         choices["data"], settings["classes.private"] = plugin, None
     else:
         choices["model"], settings = plugin, {"model.cut": 1, "data.size": 32}
-    return build_graph(load_protocol("smoke", settings), Choices(**choices), None)
+    protocol = read_protocol("smoke", settings, Choices())
+    return Plan(*resolve_protocol(protocol, Choices(**choices), None), cache)
 
 
 @dataclass(frozen=True)
 class _Trial:
-    graph: Graph
-    results: StageResults
+    plan: Plan
+    results: StageCache
 
     def play(self, preempt: bool = False) -> str | None:
-        splits = self.graph.setting.splits
-        for stage in self.graph.stages.values():
+        splits = self.plan.setting.splits
+        for stage in self.plan.stages.values():
 
             def cut_short(share: float, key: str = stage.key) -> None:
                 if self.results.load_checkpoint(key):
@@ -171,12 +191,12 @@ class _Trial:
         return None
 
     def fingerprints(self) -> list[str | None]:
-        """Checksums of the activations sent and the images recovered."""
-        keys = [stage.key for p in self.graph.pairings for stage in (p.release, p.stage)]
-        return [record.tensors if record else None for record in map(self.results.record, keys)]
+        """Checksums of the activations sent, the images recovered and their scores."""
+        keys = [key for key, stage in self.plan.stages.items() if stage.kind in ("attack", "score")]
+        return [found.tensors if found else None for found in map(self.results.receipt, keys)]
 
     def inspect_defense(self, release: Release) -> Iterator[str]:
-        bench = workbench(self.graph.setting.splits, self.results)
+        bench = Workbench(self.plan.setting.splits, self.results)
         data = bench.images("private")
         victim = release.deploy(bench, data, fresh=False)
         x, y = next(data.batches(_BATCH))

@@ -2,6 +2,7 @@
 
 import json
 import platform
+import shlex
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,28 +12,29 @@ from pathlib import Path
 from typing import Any
 
 from arena import __version__
-from arena.config.loading import load_protocol
 from arena.config.protocol import Protocol
-from arena.config.resolution import Choices, board_id, build_graph
 from arena.contracts.attack import Attack
 from arena.contracts.defense import Defense
 from arena.contracts.model import Model
+from arena.contracts.score import Score
 from arena.data.reading import is_public
 from arena.errors import require
 from arena.leaderboards.frames import Results
 from arena.leaderboards.publishing import Publisher
 from arena.notices import notice
+from arena.planning.planner import Plan
+from arena.planning.recording import Recorder
+from arena.planning.resolution import Choices, board_id, read_protocol, resolve_protocol
 from arena.plugins.identity import label
 from arena.runners.job import Job
 from arena.runners.progress import Progress
 from arena.runners.ray_session import ray_session
 from arena.runners.schedule import Schedule
 from arena.runners.serial import run_serially
-from arena.stages.graph import Graph
-from arena.stages.recording import Recorder
-from arena.stages.stage import Stage
-from arena.store.boards import BoardInfo
+from arena.stages.stage import AnyStage
 from arena.store.output import DEFAULT_OUT, Output, Played
+from arena.store.records import BoardInfo
+from arena.tracks.catalogue import TRACKS
 
 # These say who plays or where, not what the protocol is. `store` may hold a password.
 _NOT_THE_PROTOCOL = {"defenses", "attacks", "plugins", "seeds", "store", "resources"}
@@ -60,44 +62,63 @@ class Tournament:
     out: str | Path
     protocol: Protocol = field(init=False)
     output: Output = field(init=False)
-    graph: Graph = field(init=False)
+    plan: Plan = field(init=False)
 
     def __post_init__(self) -> None:
-        self.protocol = load_protocol(self.source, self.settings)
+        self.protocol = read_protocol(self.source, self.settings, self.choices)
         self.output = Output(self.out, self.protocol.store)
-        self.output.files.check_format()
-        self.graph = build_graph(self.protocol, self.choices, self.output.cache)
-
-    def cached(self) -> set[str]:
-        return {key for key in self.graph.stages if self.output.results.is_intact(key)}
+        self.output.volume.check_format()
+        setting, contests = resolve_protocol(self.protocol, self.choices, self.output.cache)
+        self.plan = Plan(setting, contests, self.output.results)
 
     def play(self, address: str | None = None, serial: bool = False) -> Summary:
         require(not (serial and address), "A serial run uses no cluster; leave the address out")
-        output, cached, info = self.output, self.cached(), self._describe()
+        output, plan, info = self.output, self.plan, self._describe()
         counts = ", ".join(f"{count:,} {role}" for role, count in info.image_counts.items())
-        notice(f"{info.name}: {len(self.graph.pairings)} matches. Images: {counts}")
-        output.files.check_format(create=True)
-        stages = [stage for key, stage in self.graph.stages.items() if key not in cached]
-        progress, publisher = Progress(stages), Publisher(output, info)
-        recorder = Recorder(output, info, self.graph.pairings, cached, publisher.log)
+        notice(f"{info.name}: {len(plan.pairings)} matches. Images: {counts}")
+        self._name_earlier_board(info)
+        output.volume.check_format(create=True)
+        progress, publisher = Progress(plan.open), Publisher(output, info)
+        recorder = Recorder(output, info, plan, publisher.log)
 
-        def settled(stage: Stage, error: str | None) -> None:
+        def settled(stage: AnyStage, error: str | None) -> list[AnyStage]:
+            replanned, added = plan.settle(stage, error)
+            progress.add(added)
             progress.settled(stage, error)
-            recorder.settled(stage, error)
+            recorder.settled(stage, replanned)
+            return added
 
-        schedule = Schedule(stages, settled)
-        splits, resources = self.graph.setting.splits, self.protocol.resources
-        job = Job(schedule, splits, output.results, resources, progress, recorder.begin)
+        schedule = Schedule(plan.open, settled)
+        job = Job(
+            schedule=schedule,
+            splits=plan.setting.splits,
+            results=output.results,
+            resources=self.protocol.resources,
+            progress=progress,
+            begin=recorder.begin,
+            plugins=plan.plugins,
+            may_grow=plan.may_grow,
+        )
         with publisher:
             with progress:
-                _run(job, address, serial or not stages)
+                _run(job, address, serial or not schedule.open)
             played = Played.read(output, info)
             publisher.finish(played)
-        return Summary(played, schedule.succeeded, len(cached), len(schedule.errors))
+        return Summary(played, schedule.succeeded, len(plan.cached), len(schedule.errors))
+
+    def _name_earlier_board(self, info: BoardInfo) -> None:
+        others = self.output.boards.infos()
+        if others and all(other.id != info.id for other in others):
+            earlier = max(others, key=lambda other: (other.name == info.name, other.played))
+            show = ["arena", "board", "--board", earlier.id, *self.output.arguments]
+            notice(
+                f"This protocol starts a new board, {info.id}. The earlier one, {earlier.name}, "
+                f"is kept: {shlex.join(show)}"
+            )
 
     def _describe(self) -> BoardInfo:
-        protocol, setting, data = self.protocol, self.graph.setting, self.choices.data
-        board = board_id(protocol, setting)
+        protocol, setting, data = self.protocol, self.plan.setting, self.choices.data
+        board = board_id(setting)
         earlier = self.output.boards.info(board)
         sources = [protocol.data.name if data is None else data]
         sources += filter(None, [protocol.data.source_data, protocol.classes.public_data])
@@ -115,6 +136,7 @@ class Tournament:
             name=protocol.name,
             note=protocol.note,
             accuracy_budget=protocol.accuracy_budget,
+            sheets=[track.sheet(setting) for track in TRACKS],
             protocol=described,
             image_counts={
                 role: len(images)
@@ -122,10 +144,10 @@ class Tournament:
                 if len(images) and not role.startswith("evaluator_")
             },
             class_names=list(setting.splits.class_names),
-            evaluator=protocol.classes.evaluator.name,
             pictures_may_leave=protocol.share_pictures or all(map(is_public, sources)),
             versions=_versions(),
             arguments=arguments,
+            from_python=data is not None or self.choices.model is not None,
             plugins=sorted(
                 {*map(str, self.choices.plugins), *(earlier.plugins if earlier else ())}
             ),
@@ -166,6 +188,7 @@ def tournament(
     *,
     defenses: Sequence[str | Defense] | None = None,
     attacks: Sequence[str | Attack] | None = None,
+    scores: Sequence[str | Score] | None = None,
     plugins: Sequence[str | Path] = (),
     data: Any = None,
     model: Model | None = None,
@@ -177,18 +200,24 @@ def tournament(
 ) -> Results:
     """Play a preset or protocol file, as `arena run` does, and return its boards.
 
-    Defenses and attacks are SPECs or instances. `data` is a name, a path, a torch Dataset or
-    arrays. `settings` maps keys such as "training.epochs" to values. Bad input raises
+    Defenses, attacks and scores are SPECs or instances. `data` is a name, a path, a torch Dataset
+    or arrays. `settings` maps keys such as "training.epochs" to values. Bad input raises
     `InputError` before any training; a stage that fails leaves its rows incomplete.
     """
-    for name, value in (("defenses", defenses), ("attacks", attacks), ("plugins", plugins)):
+    lists: dict[str, Any] = {
+        "defenses": defenses,
+        "attacks": attacks,
+        "scores": scores,
+        "plugins": plugins,
+    }
+    for name, value in lists.items():
         require(isinstance(value, list | tuple | None), f"{name} must be a list")
     overrides = dict(settings or {})
     if seeds is not None:
         overrides["seeds"] = seeds
     if isinstance(data, str | Path):
         overrides["data.name"], data = str(data), None
-    choices = Choices(defenses=defenses, attacks=attacks, plugins=plugins, data=data, model=model)
+    choices = Choices(**lists, data=data, model=model)
     summary = Tournament(protocol, overrides, choices, out).play(address, serial)
     notice(str(summary))
     return Results(summary.played)

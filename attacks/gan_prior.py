@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from arena import Attack, Context, PriorView, register, require
-from arena.attacks.optimize import descend, mismatch, total_variation
-from arena.toolkit import batch_size, mse
+from arena.toolkit import batch_size, descend, mismatch, mse, total_variation
 
 CANDIDATES = 512
 LATENT_LR, PIXEL_LR = 0.3, 0.1
@@ -33,6 +32,7 @@ class GanPrior(Attack):
     steps: int = 500
     closeness: float = 0.3
     smoothing: float = 0.1
+    budget_parameter = "steps"
 
     def __post_init__(self) -> None:
         require(min(self.latent_steps, self.steps) >= 1, "latent_steps and steps start at 1")

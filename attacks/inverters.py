@@ -5,7 +5,7 @@ Departures: by default the attacker trains through the defense, by a faster reci
 validation split in eval mode, not on one lucky batch.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 import torch
@@ -28,6 +28,15 @@ class TrainedInverter(Attack):
     def __post_init__(self) -> None:
         require(self.steps >= 1, "steps must be at least 1")
         require(self.epochs is None or self.epochs >= 1, "epochs must be at least 1")
+
+    @property
+    def budget_parameter(self) -> str | None:  # type: ignore[override]
+        if self.epochs is not None:
+            return "epochs"
+        return "steps" if self.recipe == "fast" else None  # The paper's attacker is as it is.
+
+    def unopposed(self) -> Attack:
+        return replace(self, adaptive=True)
 
     def run(self, view: ActivationView, ctx: Context) -> Tensor:
         inverter = Inverter(self.level, view.activations.shape[1:], view.auxiliary.shape[1:])

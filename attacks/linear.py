@@ -6,7 +6,7 @@ no fixed shuffling or mixing can confuse it. Held-out auxiliary images choose be
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -89,6 +89,9 @@ class Linear(Attack):
 
     def __post_init__(self) -> None:
         require(self.draws >= 1, "draws must be at least 1")
+
+    def unopposed(self) -> Attack:
+        return replace(self, adaptive=True)
 
     @torch.no_grad()
     def run(self, view: ActivationView, ctx: Context) -> Tensor:

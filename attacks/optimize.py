@@ -5,58 +5,13 @@ stay in [0, 1]; the error is relative to the activations' variance; the rate dec
 images move at once, each under its own loss. It reads no auxiliary image, only their shape.
 """
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from arena import ActivationView, Attack, Context, register, require
-from arena.toolkit import batch_size, mse
-
-RowLoss = Callable[[Tensor, slice], Tensor]
-"""From some rows of a batch, and which ones they are, to a loss for each."""
-
-
-def total_variation(images: Tensor) -> Tensor:
-    down, across = (images.diff(dim=axis).square().flatten(1).mean(1) for axis in (2, 3))
-    return down + across
-
-
-def mismatch(encode: Callable[[Tensor], Tensor], sent: Tensor) -> RowLoss:
-    variance = sent.var(0, correction=0).mean()
-    variance = torch.where(variance > 0, variance, 1.0)
-    return lambda images, rows: mse(encode(images), sent[rows]) / variance
-
-
-def descend(
-    start: Tensor,
-    loss: RowLoss,
-    bounds: tuple[float, float],
-    steps: int,
-    lr: float,
-    chunk: int,
-    ctx: Context,
-    curve: str = "objective",
-) -> Tensor:
-    """Move each row of `start` down its own loss, by Adam at a falling rate."""
-    found = start.clone().requires_grad_()
-    optimizer = torch.optim.Adam([found], lr)
-    for step in ctx.repeat(steps, found=found, optimizer=optimizer):
-        optimizer.param_groups[0]["lr"] = lr * (1 - step / steps)
-        optimizer.zero_grad()
-        total = start.new_zeros(())
-        for first in range(0, len(found), chunk):
-            rows = slice(first, first + chunk)
-            part = loss(found[rows], rows).sum()
-            part.backward(inputs=[found])
-            total += part.detach()
-        optimizer.step()
-        found.detach().clamp_(*bounds)
-        if step % math.ceil(steps / 50) == 0:
-            ctx.log(curve, total / len(found))
-    return found.detach()
+from arena.toolkit import batch_size, descend, mismatch, total_variation
 
 
 @register("optimize")
@@ -72,11 +27,15 @@ class Optimize(Attack):
     lr: float = 0.1
     smoothing: float = 0.1
     adaptive: bool = True
+    budget_parameter = "steps"
 
     def __post_init__(self) -> None:
         require(self.steps >= 1, "steps must be at least 1")
         require(self.lr > 0, "lr must be above 0")
         require(self.smoothing >= 0, "smoothing must be at least 0")
+
+    def unopposed(self) -> Attack:
+        return replace(self, adaptive=True)
 
     def run(self, view: ActivationView, ctx: Context) -> Tensor:
         encode = view.encode if self.adaptive else view.client

@@ -21,8 +21,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
 from arena import Attack, ClassView, Context, Preparation, register, require
-from arena.attacks.optimize import descend
-from arena.toolkit import Discriminator, Generator, batch_size, calibrated, in_batches
+from arena.toolkit import Discriminator, Generator, batch_size, calibrated, descend, in_batches
 
 PAPER_TOP = 30
 

@@ -18,8 +18,7 @@ import torch
 from torch import Tensor
 
 from arena import ArchitectureView, Attack, Context, register, require
-from arena.attacks.optimize import mismatch, total_variation
-from arena.toolkit import batch_size
+from arena.toolkit import batch_size, mismatch, total_variation
 
 IMAGE_LR, CLONE_LR = 0.03, 0.002
 
@@ -44,6 +43,7 @@ class UnSplit(Attack):
     smoothing: float = 3.0
     darkness: float = 0.3
     adaptive = False
+    budget_parameter = "rounds"
 
     def __post_init__(self) -> None:
         require(min(self.rounds, self.steps) >= 1, "rounds and steps must be at least 1")

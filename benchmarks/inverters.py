@@ -18,11 +18,12 @@ from torch import Tensor
 from arena import ActivationView, Context
 from arena.attacks.inverters import L0, L1, L2, L3, TrainedInverter
 from arena.config.loading import parse_override
-from arena.config.resolution import Choices
 from arena.errors import StageError
+from arena.planning.resolution import Choices
 from arena.play import Tournament
 from arena.seeding import stream
-from arena.stages.execution import Request, execute, workbench
+from arena.stages.execution import Request, execute
+from arena.stages.stage import Workbench
 from arena.toolkit import mse
 
 SHARES = (0.025, 0.05, 0.1, 0.14, 0.2, 0.33, 0.5)
@@ -30,18 +31,18 @@ SHARES = (0.025, 0.05, 0.1, 0.14, 0.2, 0.33, 0.5)
 
 
 def victim(tournament: Tournament, images: int) -> tuple[ActivationView, Tensor]:
-    splits, results = tournament.graph.setting.splits, tournament.output.results
-    pairing = tournament.graph.pairings[-1]
+    splits, results = tournament.plan.setting.splits, tournament.output.results
+    pairing = tournament.plan.pairings[-1]
     needed = {pairing.release, pairing.release.train, pairing.release.train.previous}
-    for key, stage in tournament.graph.stages.items():
+    for key, stage in tournament.plan.stages.items():
         missing = stage in needed and not results.is_intact(key)
         if missing and (error := execute(stage, splits, results, Request())):
             raise StageError(error)
-    bench = workbench(splits, results)
+    bench = Workbench(splits, results)
     auxiliary = splits["auxiliary"][:images]
     send = pairing.release.deploy(bench, auxiliary, fresh=True).send
     view = ActivationView(
-        activations=bench.result_of(pairing.release).tensors["activations"],
+        activations=bench.tensors(pairing.release)["activations"],
         auxiliary=auxiliary.floats(),
         encode=send,
         client=send.client,

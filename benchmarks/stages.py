@@ -21,7 +21,7 @@ class Trivial(Attack):
     def run(self, view, ctx):
         return view.auxiliary[: len(view.activations)]
 """
-ATTACKS = 9  # With its release stage, each defense then makes ten stages.
+ATTACKS = 12  # Each is scored in a stage of its own, and each defense has a release stage.
 
 
 def seconds(folder: str, *arguments: str) -> float:
@@ -34,7 +34,7 @@ def seconds(folder: str, *arguments: str) -> float:
 def main() -> None:
     print("stages  run (s)  per stage  rerun (s)  board (s)")
     for wanted in map(int, sys.argv[1:]):
-        defenses = wanted // (ATTACKS + 1)
+        defenses = wanted // (2 * ATTACKS + 1)
         run = ["run", "smoke", "--plugin", "trivial.py"]
         run += ["-d", f"laplace(scale={list(range(1, defenses))})"]
         run += ["-a", f"trivial(number={list(range(ATTACKS))})"]

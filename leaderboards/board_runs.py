@@ -11,14 +11,15 @@ from urllib.parse import quote
 
 from arena.hashing import digest
 from arena.leaderboards import wording
-from arena.leaderboards.entries import Entry
 from arena.leaderboards.formats import markdown_text
-from arena.leaderboards.match_runs import MatchRuns
-from arena.leaderboards.pictures import comparison, pictures_of
-from arena.leaderboards.ranking import Board, Row
+from arena.leaderboards.match_runs import MatchRuns, mlflow_key
+from arena.leaderboards.pictures import thumbnail
+from arena.leaderboards.ranking import Board
 from arena.leaderboards.report import REPORT
+from arena.leaderboards.rows import Row
+from arena.leaderboards.standings import Standing
 from arena.store.atomic import replacing
-from arena.store.boards import UNDEFENDED
+from arena.store.records import UNDEFENDED
 
 _VIEW = "board"
 _RUNS = "runs?workflowType=machine_learning"
@@ -29,7 +30,7 @@ class BoardRuns:
     def __init__(self, board: Board, matches: MatchRuns) -> None:
         self.board, self.matches = board, matches
         self.tracking, self.client = matches.tracking, matches.client
-        info, track = board.info, board.track.name
+        info, track = board.info, board.sheet.name
         name = f"{info.name} {track} board ({info.id})"
         self.experiment = self.tracking.experiment(f"{info.id}-{track}", name)
         self.path = f"#/experiments/{self.experiment.experiment_id}"
@@ -40,38 +41,38 @@ class BoardRuns:
         return f"{self.path}/{_RUNS}&viewStateShareKey={_VIEW}"
 
     def sync(self, edition: str, report: Callable[[], dict[str, bytes]]) -> None:
-        wanted = {entry.version for entry in self.board.entries}
+        wanted = {standing.entry.version for standing in self.board.standings}
         runs: dict[str, Any] = {}
         for run in sorted(self.tracking.runs(self.experiment), key=lambda run: run.info.run_id):
             version = run.data.tags.get("arena.row")
             if version and (version not in wanted or runs.setdefault(version, run) is not run):
                 self.tracking.remove(run)
-        for entry in self.board.entries:
-            if entry.version not in runs:
-                tags = {"arena.row": entry.version, "mlflow.runName": entry.name[:250]}
-                runs[entry.version] = self.client.create_run(
+        for standing in self.board.standings:
+            if standing.entry.version not in runs:
+                tags = {"arena.row": standing.entry.version, "mlflow.runName": standing.name[:250]}
+                runs[standing.entry.version] = self.client.create_run(
                     self.experiment.experiment_id, tags=tags
                 )
         # A run of its own would show up as a row, so the control's run holds the report.
-        control = min(self.board.entries, key=lambda entry: entry.name != UNDEFENDED)
-        holder = runs[control.version]
+        control = min(self.board.standings, key=lambda standing: standing.name != UNDEFENDED)
+        holder = runs[control.entry.version]
         report_link = f"[Full report]({self.path}/runs/{holder.info.run_id}/artifacts/{REPORT})"
-        for entry, row in zip(self.board.entries, self.board.rows, strict=True):
-            self._write_row(runs[entry.version], entry, row, report_link)
+        for standing, row in zip(self.board.standings, self.board.rows, strict=True):
+            self._write_row(runs[standing.entry.version], standing, row, report_link)
         if holder.data.tags.get("arena.report") != edition:
             self._write_report(holder.info.run_id, report())
             self.client.set_tag(holder.info.run_id, "arena.report", edition)
         self._describe(report_link)
 
-    def _write_row(self, run: Any, entry: Entry, row: Row, report_link: str) -> None:
+    def _write_row(self, run: Any, standing: Standing, row: Row, report_link: str) -> None:
         from mlflow.entities import Metric, RunTag
 
         seeds = wording.seed_count(row["seeds"])
         tags = {
-            "mlflow.runName": entry.name[:250],
-            "mlflow.note.content": self._description(entry, row, report_link),
+            "mlflow.runName": standing.name[:250],
+            "mlflow.note.content": self._description(standing, row, report_link),
             "status": row["status"],
-            "attack": wording.attack_name(row),
+            "attack": wording.attack_name(row["attack"], row["epoch"]),
             "notes": ", ".join([*["tied"] * row["tied"], *wording.remarks(row), seeds]),
         }
         stamp = digest(row, tags, self.matches.pictures_allowed)
@@ -79,7 +80,7 @@ class BoardRuns:
             return
         # A metric cannot be deleted, and of two values the later timestamp wins.
         values = dict.fromkeys(run.data.metrics, math.nan) | {
-            name: round(value, _DIGITS)
+            mlflow_key(name): float(f"{value:.{_DIGITS}g}")
             for name, value in row.items()
             if isinstance(value, int | float) and not isinstance(value, bool)
         }
@@ -91,23 +92,25 @@ class BoardRuns:
             [Metric(name, value, now, 0) for name, value in values.items()],
             tags=[RunTag(k, v) for k, v in (tags | {"arena.written": str(now)}).items()],
         )
-        pictured = row["rank"] and self.matches.pictures_allowed
-        if pictured and (pictures := pictures_of(entry.result.matches[0], self.matches.results)):
-            self.client.log_image(run_id, comparison(pictures), "reconstructions.png")
+        if row["rank"] and self.matches.pictures_allowed:
+            match = standing.result.matches[0]
+            if image := thumbnail(match, self.matches.results, self.board.sheet):
+                self.client.log_image(run_id, image, "reconstructions.png")
         self.client.set_tag(run_id, "arena.stamp", stamp)
         self.client.set_terminated(run_id, "FINISHED" if row["rank"] else "FAILED")
 
-    def _description(self, entry: Entry, row: Row, report_link: str) -> str:
+    def _description(self, standing: Standing, row: Row, report_link: str) -> str:
         matches = f"#/experiments/{self.matches.experiment.experiment_id}"
-        query = quote(f"tags.defense_version = '{entry.version}'")
+        query = quote(f"tags.defense_version = '{standing.entry.version}'")
         lines = [f"{report_link} · [All its matches]({matches}/{_RUNS}&searchFilter={query})", ""]
         if row["reason"]:
-            lines.append(f"Incomplete: {markdown_text(row['reason'][:1000])}\n")
-        score = self.board.track.score
-        for match in sorted(entry.matches, key=lambda m: (m.seed, m.attack, m.epoch or 0))[:20]:
+            lines.append(f"{row['status'].capitalize()}: {markdown_text(row['reason'][:1000])}\n")
+        score, label = self.board.sheet.ranking, standing.roster.label
+        listed = sorted(standing.counted, key=lambda m: (m.seed, label(m.attack), m.epoch or 0))
+        for match in listed[:20]:
             if run_id := self.matches.run_id(match):
-                name = markdown_text(wording.attack_name(vars(match))[:100])
-                result = wording.number(score, match.scores.get(score))
+                name = markdown_text(wording.attack_name(label(match.attack), match.epoch)[:100])
+                result = wording.number(score, match.scores.get(score.name))
                 lines.append(f"- [{name}, seed {match.seed}]({matches}/runs/{run_id}): {result}")
         return "\n".join(lines)
 
@@ -119,9 +122,9 @@ class BoardRuns:
             self.client.log_artifacts(run_id, folder)
 
     def _describe(self, report_link: str) -> None:
-        track = self.board.track
-        metrics = {"rank": 70, "accuracy": 105, track.score: 150 if track.sign < 0 else 90}
-        metrics |= {"ssim": 90} if track.sign > 0 else {"public_retrieval_accuracy": 210}
+        sheet = self.board.sheet
+        scores = map(mlflow_key, ("accuracy", sheet.ranks_by, *sheet.beside))
+        metrics = {"rank": 70} | {name: max(90, 60 + 6 * len(name)) for name in scores}
         widths = {f"metrics.`{name}`": width for name, width in metrics.items()}
         widths |= {"tags.`notes`": 320, "tags.`attack`": 160}
         state = {
@@ -133,11 +136,10 @@ class BoardRuns:
         }
         view = {"name": "Ranked board", "createdAt": self.experiment.creation_time}
         notes = [f"- {markdown_text(note[:400])}" for note in wording.notes(self.board)[:12]]
-        better = "higher" if track.sign > 0 else "lower"
         info = self.board.info
         headline = info.note or (
-            f"Most private ({better} {track.score}) first, then those that lose over "
-            f"{info.accuracy_budget:g} points of accuracy."
+            f"Most private ({sheet.ranking.private} {sheet.ranks_by}) first, then those that "
+            f"lose over {info.accuracy_budget:g} points of accuracy."
         )
         matches = f"[All matches](#/experiments/{self.matches.experiment.experiment_id}/{_RUNS})"
         tags = {

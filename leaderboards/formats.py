@@ -84,7 +84,7 @@ def as_markdown(table: Table) -> str:
 
     return "\n".join(
         [
-            line(table.headings),
+            line(list(map(markdown_text, table.headings))),
             line(["---:" if numeric else ":---" for numeric in table.numeric]),
             *(line(list(map(markdown_text, cells))) for cells in table.cells),
             "",

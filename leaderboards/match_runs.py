@@ -3,28 +3,38 @@
 import json
 import math
 import re
-from collections.abc import Iterable
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from typing import Any
 
-from arena.leaderboards.pictures import comparison, pictures_of
+from arena.leaderboards.pictures import thumbnail
 from arena.leaderboards.tracking import Tracking
-from arena.store.boards import BoardInfo, Match, current
-from arena.store.results import StageResults
+from arena.leaderboards.wording import attack_name
+from arena.store.boards import roster_from
+from arena.store.cache import StageCache
+from arena.store.records import BoardInfo, Entry, Match
+from arena.store.roster import Roster
 
-_RECORD_TAG = "arena.match"
+_OLD_TAG = "arena.match"
+# A tag holds 8,000 characters, so the match and its two entries have one each.
+_MATCH_TAG, _ENTRY_TAGS = "arena.record", ("arena.defense", "arena.attack")
 _RUN_STATUS = {"done": "FINISHED", "failed": "FAILED"}
 _MAX_ERROR, _MAX_POINTS = 1000, 200
 
 
-def _key(text: str) -> str:
+def mlflow_key(text: str) -> str:
     return re.sub(r"[^\w.-]|\.\.", "_", text, flags=re.ASCII)[:200]
 
 
-def _portable(match: Match) -> Match:
-    """Short enough for a tag. The parameters are in the run as such."""
+def _record_tags(match: Match, roster: Roster) -> dict[str, str]:
+    """Short enough for tags. The parameters are in the run as such."""
     error = match.error and match.error[:_MAX_ERROR]
-    return replace(match, error=error, stages=match.stages[:2], parameters={})
+    entries = [roster.entries[version] for version in (match.defense, match.attack)]
+    records: list[Match | Entry] = [
+        replace(match, error=error, stages=match.stages[:2], attack_stages=[]),
+        *(replace(entry, parameters={}) for entry in entries),
+    ]
+    texts = (json.dumps(asdict(record), ensure_ascii=False) for record in records)
+    return dict(zip((_MATCH_TAG, *_ENTRY_TAGS), texts, strict=True))
 
 
 def _standing(match: Match) -> tuple[bool, float]:
@@ -33,7 +43,7 @@ def _standing(match: Match) -> tuple[bool, float]:
 
 
 class MatchRuns:
-    def __init__(self, tracking: Tracking, info: BoardInfo, results: StageResults) -> None:
+    def __init__(self, tracking: Tracking, info: BoardInfo, results: StageCache) -> None:
         self.tracking, self.info, self.results = tracking, info, results
         self.client = tracking.client
         name = f"{info.name} matches ({info.id})"
@@ -45,88 +55,105 @@ class MatchRuns:
     def pictures_allowed(self) -> bool:
         return self.tracking.named_uri is None or self.info.pictures_may_leave
 
-    def refresh(self) -> None:
+    def refresh(self) -> Roster:
         """Read what is there, and merge runs that two drivers logged at the same moment."""
-        known = {field.name for field in fields(Match)}
-        found = [
-            (run, Match(**{k: v for k, v in json.loads(record).items() if k in known}))
-            for run in self.tracking.runs(self.experiment)
-            if (record := run.data.tags.get(_RECORD_TAG))
-        ]
-        found.sort(key=lambda pair: (pair[0].info.status != "FINISHED", pair[0].info.run_id))
-        self.logged = {}
-        for run, match in found:
-            if self.logged.setdefault(match.slot, (run, match))[0] is not run:
-                self.tracking.remove(run)
+        runs = list(self.tracking.runs(self.experiment))
+        runs.sort(key=lambda run: (run.info.status != "FINISHED", run.info.run_id))
+        self.logged, matches, entries = {}, [], []
+        for run in runs:
+            tags = run.data.tags
+            if not (text := tags.get(_MATCH_TAG) or tags.get(_OLD_TAG)):
+                continue
+            value = json.loads(text)
+            for match in roster_from([], [value]).records.values():
+                if self.logged.setdefault(match.slot, (run, match))[0] is not run:
+                    self.tracking.remove(run)
+                    continue
+                matches.append(value)
+                entries += [json.loads(tags[name]) for name in _ENTRY_TAGS if name in tags]
+        return roster_from(sorted(entries, key=lambda entry: entry["played"]), matches)
 
-    def sync(self, local: Iterable[Match]) -> list[Match]:
-        """Log what is missing, remove what is outdated, and return everyone's current matches."""
-        self.refresh()
-        own = {match.slot: match for match in local}
-        merged = {slot: match for slot, (_, match) in self.logged.items()}
-        for slot, match in own.items():
-            theirs = merged.get(slot)
-            if theirs is None or match.status == "dropped" or _standing(match) >= _standing(theirs):
-                merged[slot] = match
-        live = {match.slot: match for match in current(merged.values())}
-        for slot in self.logged.keys() - live.keys():
+    def sync(self, local: Roster) -> Roster:
+        """Log what is missing, remove what is outdated, and return everyone's roster."""
+        shared = self.refresh()
+        # Of two records of an entry the later stands, unless ours has been dropped.
+        entries = [*shared.entries.values(), *local.entries.values()]
+        entries.sort(key=lambda entry: (entry.mark == "dropped", entry.played))
+        matches = sorted([*shared.records.values(), *local.records.values()], key=_standing)
+        merged = Roster(entries, matches)
+        shown = {match.slot: match for match in merged.matches}
+        for slot in self.logged.keys() - shown.keys():
             self.tracking.remove(self.logged.pop(slot)[0])
-        for slot, match in live.items():
-            if slot in own:
-                self.log(match)
-        return list(live.values())
+        for slot, match in shown.items():
+            if slot in local.records:
+                self.log(match, merged)
+        return merged
 
     def run_id(self, match: Match) -> str | None:
         return self.logged[match.slot][0].info.run_id if match.slot in self.logged else None
 
-    def log(self, match: Match) -> None:
+    def log(self, match: Match, roster: Roster) -> None:
         run, old = self.logged.get(match.slot, (None, None))
         if match.status == "pending" or (old and _standing(old) > _standing(match)):
             return
-        record = _portable(match)
+        defense, attack = roster.label(match.defense), roster.label(match.attack)
+        name = f"{defense} vs {attack_name(attack, match.epoch)}, seed {match.seed}"
+        tags = _record_tags(match, roster) | {
+            "mlflow.runName": name[:250],
+            "defense_version": match.defense,
+            "flags": " ".join(match.flags if roster.counts(match) else ["stale"]),
+            "error": (match.error or "")[:_MAX_ERROR],
+        }
+        if run and old and old.status == "done" and old.scores != match.scores:
+            self.tracking.remove(run)  # Its metrics cannot be taken back.
+            run = None
         pictures = "yes" if self.pictures_allowed else "no"
         whole = (
             run is not None
             and run.info.status == _RUN_STATUS[match.status]
             and pictures in (run.data.tags.get("arena.pictures"), "no")
         )
-        if whole and old == record:
-            return
-        at = f" at epoch {match.epoch}" if match.epoch else ""
-        tags = {
-            _RECORD_TAG: json.dumps(asdict(record), ensure_ascii=False),
-            "mlflow.runName": f"{match.defense} vs {match.attack}{at}, seed {match.seed}"[:250],
-            "defense_version": match.defense_version,
-            "flags": " ".join(match.flags),
-            "error": record.error or "",
-        }
         if run is None:
             run = self.client.create_run(self.experiment.experiment_id, tags=tags)
         elif not whole:
             self.client.update_run(run.info.run_id, status="RUNNING")
+        elif all(run.data.tags.get(key) == value for key, value in tags.items()):
+            return
         if whole:
             self._write(run, tags, {}, [])
         else:
-            self._fill(run, match, tags | {"arena.pictures": pictures})
-        self.logged[match.slot] = (self.client.get_run(run.info.run_id), record)
+            self._fill(run, match, roster, tags | {"arena.pictures": pictures})
+        self.logged[match.slot] = (self.client.get_run(run.info.run_id), match)
 
-    def _fill(self, run: Any, match: Match, tags: dict[str, str]) -> None:
+    def _curves(self, match: Match) -> dict[str, list[float]]:
+        if match.status != "done":
+            return {}
+        attacks = filter(None, map(self.results.receipt, match.attack_stages[:2]))
+        curves = {f"attack.{n}": curve for found in attacks for n, curve in found.curves.items()}
+        release = self.results.receipt(match.stages[1])
+        trained = release.values["curves"] if release else {}
+        return curves | {f"train.{name}": curve for name, curve in trained.items()}
+
+    def _fill(self, run: Any, match: Match, roster: Roster, tags: dict[str, str]) -> None:
         scores = {**match.scores, "seconds": match.seconds}
+        if match.effort:
+            scores |= {"budget": match.effort.budget, "last_gain": match.effort.last_gain}
         points = [(name, value, 0) for name, value in scores.items() if value is not None]
-        if match.status == "done":
-            attack, release = map(self.results.record, match.stages[:2])
-            curves = {f"attack.{name}": c for name, c in (attack.curves if attack else {}).items()}
-            curves |= {
-                f"train.{n}": c for n, c in (release.values["curves"] if release else {}).items()
-            }
-            for name, curve in curves.items():
-                stride = math.ceil(len(curve) / _MAX_POINTS) or 1
-                points += [(name, curve[i], i + 1) for i in range(len(curve) - 1, -1, -stride)]
-        basics = {"defense": match.defense, "attack": match.attack, "track": match.track}
-        params = basics | {"seed": str(match.seed), "epoch": str(match.epoch or "final")}
-        self._write(run, tags, params | match.parameters, points)
-        if self.pictures_allowed and (pictures := pictures_of(match, self.results)):
-            self.client.log_image(run.info.run_id, comparison(pictures), "reconstructions.png")
+        for name, curve in self._curves(match).items():
+            stride = math.ceil(len(curve) / _MAX_POINTS) or 1
+            points += [(name, curve[i], i + 1) for i in range(len(curve) - 1, -1, -stride)]
+        params = {
+            "track": match.track,
+            "seed": str(match.seed),
+            "epoch": str(match.epoch or "final"),
+        }
+        for entry in (roster.entries[match.defense], roster.entries[match.attack]):
+            params[entry.role] = entry.label
+            params |= {f"{entry.role}.{key}": value for key, value in entry.parameters.items()}
+        self._write(run, tags, params, points)
+        for sheet in self.info.sheets if self.pictures_allowed else ():
+            if sheet.name == match.track and (image := thumbnail(match, self.results, sheet)):
+                self.client.log_image(run.info.run_id, image, "reconstructions.png")
         self.client.set_terminated(run.info.run_id, _RUN_STATUS[match.status])
 
     def _write(
@@ -140,10 +167,10 @@ class MatchRuns:
 
         # The run's own start time makes a repeated batch a no-op; parameters cannot be rewritten.
         stamp = run.info.start_time
-        new = {_key(name): value for name, value in params.items()}
+        new = {mlflow_key(name): value for name, value in params.items()}
         self.client.log_batch(
             run.info.run_id,
-            [Metric(_key(name), value, stamp, step) for name, value, step in points],
+            [Metric(mlflow_key(name), value, stamp, step) for name, value, step in points],
             [
                 Param(name, value[:6000])
                 for name, value in new.items()

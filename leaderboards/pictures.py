@@ -8,17 +8,18 @@ import numpy as np
 from PIL import Image
 from safetensors.numpy import load
 
-from arena.store.boards import Match
-from arena.store.results import StageResults
+from arena.store.cache import StageCache
+from arena.store.records import Match
+from arena.store.sheets import Sheet
 
 Pictures = dict[str, np.ndarray]
 _GAP = 2
 
 
-def pictures_of(match: Match, results: StageResults) -> Pictures:
+def pictures_of(match: Match, results: StageCache) -> Pictures:
     """Empty for a match that is unfinished, or that someone else's store holds."""
-    record = results.record(match.stages[0]) if match.status == "done" and match.stages else None
-    content = record and results.tensors(match.stages[0], record)
+    receipt = results.receipt(match.stages[0]) if match.status == "done" and match.stages else None
+    content = receipt and results.tensors(match.stages[0], receipt)
     arrays = load(content) if content else {}
     prefix = "pictures/"
     return {name[len(prefix) :]: a for name, a in arrays.items() if name.startswith(prefix)}
@@ -34,11 +35,18 @@ def mosaic(rows: Sequence[np.ndarray] | np.ndarray) -> Image.Image:
     return Image.fromarray(canvas[:-_GAP, :-_GAP])
 
 
-def comparison(pictures: Pictures) -> Image.Image:
-    """Originals above reconstructions; on the class track, a private example left of each row."""
-    originals, guesses = pictures["originals"], pictures["reconstructions"]
-    image = mosaic([originals, guesses] if guesses.ndim == 4 else np.hstack([originals, guesses]))
-    zoom = max(1, 96 // guesses.shape[-2])
+def arranged(pictures: Pictures, names: Sequence[str]) -> np.ndarray | None:
+    """Strips of images one above the other, or grids side by side; None if one is missing."""
+    if not names or not pictures.keys() >= set(names):
+        return None
+    chosen = [pictures[name] for name in names]
+    return np.stack(chosen) if chosen[0].ndim == 4 else np.hstack(chosen)
+
+
+def thumbnail(match: Match, results: StageCache, sheet: Sheet) -> Image.Image | None:
+    if (rows := arranged(pictures_of(match, results), sheet.thumbnail)) is None:
+        return None
+    image, zoom = mosaic(rows), max(1, 96 // rows.shape[-2])
     return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
 
 

@@ -5,7 +5,7 @@ import itertools
 import textwrap
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import matplotlib
@@ -14,9 +14,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter
 
-from arena.leaderboards.entries import Entry
-from arena.leaderboards.ranking import Board, Row
-from arena.store.boards import UNDEFENDED
+from arena.leaderboards.ranking import Board
+from arena.leaderboards.rows import Row
+from arena.leaderboards.standings import Standing
+from arena.store.records import UNDEFENDED
 
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#8C6D31")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "p")
@@ -41,15 +42,15 @@ def _styles() -> Iterator[dict[str, Any]]:
 _CONTROL_STYLE: dict[str, Any] = {"color": "black", "marker": "*", "markersize": 11}
 
 
-def _complete(board: Board) -> list[tuple[Entry, Row]]:
-    return [(e, row) for e, row in zip(board.entries, board.rows, strict=True) if row["rank"]]
+def _complete(board: Board) -> list[tuple[Standing, Row]]:
+    return [(s, row) for s, row in zip(board.standings, board.rows, strict=True) if row["rank"]]
 
 
 def _trade_off(board: Board, axes: Axes) -> Legend:
-    score, complete, styles = board.track.score, _complete(board), _styles()
+    score, complete, styles = board.sheet.ranks_by, _complete(board), _styles()
     families: dict[str, list[Row]] = defaultdict(list)
-    for entry, row in complete:
-        families[entry.family].append(row)
+    for standing, row in complete:
+        families[standing.entry.family].append(row)
     legend: Legend = []
     for family, rows in sorted(families.items()):
         rows.sort(key=lambda row: row[score])
@@ -67,41 +68,44 @@ def _trade_off(board: Board, axes: Axes) -> Legend:
     floor = row["accuracy"] + (row["points_lost"] - board.info.accuracy_budget) / 100
     if floor > 0:
         legend.append((axes.axhline(floor, color=GREY, linestyle="--", lw=1), "accuracy budget"))
-    legend.append(
-        (axes.axvline(row[board.track.guess], color=GREY, ls="-.", lw=1), "no information")
-    )
+    legend += _guess(board, row, axes.axvline)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_ylabel("Task accuracy")
-    axes.set_xlabel(f"{board.track.score_title} (more private →)")
+    axes.set_xlabel(f"{board.sheet.axis} (more private →)")
     axes.margins(y=0.1)
-    if board.track.sign < 0:
+    if board.sheet.ranking.digits is None:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
-        axes.set_xlim(1.04, -0.04)
-    else:
+        axes.set_xlim(-0.04, 1.04)
+    elif all(row[score] > 0 for _, row in complete):
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
+    axes.xaxis.set_inverted(board.sheet.ranking.private == "lower")
     return legend
+
+
+def _guess(board: Board, row: Row, draw_line: Callable[..., Line2D]) -> Legend:
+    values = [row[control] for control in board.sheet.controls[:1] if row[control] is not None]
+    return [(draw_line(value, color=GREY, ls="-.", lw=1), "no information") for value in values]
 
 
 def _by_epoch(board: Board, axes: Axes) -> Legend:
     legend: Legend = []
     styles, complete = _styles(), _complete(board)
     last = board.info.protocol["training"]["epochs"]
-    for entry, _ in complete[:MAX_LEGEND]:
-        worst: dict[int, float] = {}
-        for (_, epoch), series in entry.series.items():
-            value = series.privacy(board.track)
-            worst[epoch or last] = min(value, worst.get(epoch or last, value))
-        style = _CONTROL_STYLE if entry.name == UNDEFENDED else next(styles)
-        legend.append(
-            (axes.plot(*zip(*sorted(worst.items()), strict=True), **style)[0], entry.name)
-        )
-    guess = axes.axhline(complete[0][1][board.track.guess], color=GREY, linestyle="-.", lw=1)
+    for standing, _ in complete[:MAX_LEGEND]:
+        strongest_last = sorted(standing.series.items(), key=lambda item: -item[1].privacy)
+        worst = {e or last: series.mean(board.sheet.ranks_by) for (_, e), series in strongest_last}
+        style = _CONTROL_STYLE if standing.name == UNDEFENDED else next(styles)
+        (line,) = axes.plot(*zip(*sorted(worst.items()), strict=True), **style)
+        legend.append((line, standing.name))
+    legend += _guess(board, complete[0][1], axes.axhline)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set(xlabel="Training epoch", ylabel=board.track.score_title, ylim=(0, None))
-    return [*legend, (guess, "no information")]
+    axes.set(
+        xlabel="Training epoch", ylabel=board.sheet.axis, ylim=(min(0, axes.get_ylim()[0]), None)
+    )
+    return legend
 
 
 def plots(board: Board) -> dict[str, dict[str, bytes]]:
@@ -109,7 +113,7 @@ def plots(board: Board) -> dict[str, dict[str, bytes]]:
     if not _complete(board):
         return {}
     drawers = {"trade-off": _trade_off}
-    if any(epoch for _, epoch in board.entries[0].opponents):
+    if any(epoch for _, epoch in board.standings[0].opponents):
         drawers["epochs"] = _by_epoch
     rendered: dict[str, dict[str, bytes]] = defaultdict(dict)
     # A name in a script that the font lacks draws as boxes; the tables still show it.

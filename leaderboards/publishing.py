@@ -11,12 +11,13 @@ from filelock import FileLock
 from arena.hashing import digest
 from arena.leaderboards.board_runs import BoardRuns
 from arena.leaderboards.match_runs import MatchRuns
-from arena.leaderboards.ranking import rank_all
+from arena.leaderboards.ranking import boards_of, rank_all
 from arena.leaderboards.report import build_report, edition, save_report, saved_report
 from arena.leaderboards.tracking import DATABASE, Tracking
 from arena.notices import notice, without_passwords
-from arena.store.boards import BoardInfo, Match
 from arena.store.output import Output, Played
+from arena.store.records import BoardInfo, Match
+from arena.store.roster import Roster
 
 
 class Publisher:
@@ -26,7 +27,7 @@ class Publisher:
         self.output, self.info = output, info
         self.tracking = Tracking(output.folder)
         self.links: dict[str, str] = {}
-        self._queue: queue.SimpleQueue[Match | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Match, Roster] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._log_queued, daemon=True)
         self._stopping = False
 
@@ -42,20 +43,20 @@ class Publisher:
         self._queue.put(None)
         self._thread.join(patience)
 
-    def log(self, match: Match) -> None:
-        self._queue.put(match)
+    def log(self, match: Match, roster: Roster) -> None:
+        self._queue.put((match, roster))
 
     @functools.cached_property
     def _matches(self) -> MatchRuns:
         return MatchRuns(self.tracking, self.info, self.output.results)
 
     def _log_queued(self) -> None:
-        while (match := self._queue.get()) and not self._stopping:
-            if not self._attempt(functools.partial(self._log_now, match), "The tournament goes on"):
+        while (item := self._queue.get()) and not self._stopping:
+            if not self._attempt(functools.partial(self._log_now, *item), "The tournament goes on"):
                 return
 
-    def _log_now(self, match: Match) -> None:
-        self._matches.log(match)
+    def _log_now(self, match: Match, roster: Roster) -> None:
+        self._matches.log(match, roster)
 
     def _attempt(self, work: Callable[[], None], reassurance: str) -> bool:
         try:
@@ -76,13 +77,13 @@ class Publisher:
         """Write the report, and bring MLflow level with the store."""
         if self._thread.is_alive():
             self._stop(patience=None)
-        if boards := rank_all(played.info, played.matches):
+        if boards := boards_of(played):
             save_report(boards, self.output)
         self._attempt(functools.partial(self._sync, played), "The results are safe in the store")
 
     def _sync(self, played: Played) -> None:
         matches = self._matches
-        boards = rank_all(played.info, matches.sync(played.matches))
+        boards = rank_all(played.info, matches.sync(played.roster))
 
         @functools.cache
         def report() -> dict[str, bytes]:
@@ -93,4 +94,4 @@ class Publisher:
         for board in boards:
             runs = BoardRuns(board, matches)
             runs.sync(digest(edition(boards), matches.pictures_allowed), report)
-            self.links[board.track.name] = runs.link
+            self.links[board.sheet.name] = runs.link

@@ -1,159 +1,128 @@
-"""From matches to a ranked board. The rules are in docs/rules.md."""
+"""From a roster to ranked boards. The rules are in docs/rules.md."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
-from typing import Any
+from functools import partial
 
-from arena.leaderboards.entries import Entry, gather
-from arena.leaderboards.statistics import half_width, seeds_tell_apart, shares_tell_apart
-from arena.leaderboards.tracks import TRACKS, Track
-from arena.store.boards import UNDEFENDED, BoardInfo, Match, current
-
-Row = dict[str, Any]
+from arena.leaderboards.commands import replay_advice
+from arena.leaderboards.rows import Row, match_row, standing_row
+from arena.leaderboards.standings import Standing, gather
+from arena.leaderboards.statistics import seeds_tell_apart, shares_tell_apart
+from arena.notices import examples, without_passwords
+from arena.store.output import Played
+from arena.store.records import UNDEFENDED, BoardInfo
+from arena.store.roster import Roster
+from arena.store.sheets import Sheet
 
 
 @dataclass(frozen=True)
 class Board:
     info: BoardInfo
-    track: Track
-    entries: list[Entry]
+    sheet: Sheet
+    standings: list[Standing]
     rows: list[Row]
-    """One per entry, in the same order. These are the board's JSON."""
+    """One per standing, in the same order. These are the board's JSON."""
+    played: list[Standing]
+    """The same standings, with the seeds that others have yet to play too."""
     uninformative: list[str]
     """Attacks that do not beat the controls on the undefended model."""
+    unused_seeds: str | None
+    """Says which seeds the ranks leave out, if any."""
 
     def match_rows(self) -> list[Row]:
         return [
-            {
-                "defense": entry.name,
-                "attack": entry.opponents[match.attack_version, match.epoch],
-                "seed": match.seed,
-                "epoch": match.epoch,
-                "status": match.status,
-                **{name: match.scores.get(name) for name in ("accuracy", *self.track.scores)},
-                "seconds": match.seconds,
-                "flags": match.flags,
-                "error": match.error,
-            }
-            for entry in self.entries
+            match_row(standing, match)
+            for standing in self.played
             for match in sorted(
-                entry.matches, key=lambda m: (m.attack, m.seed, m.epoch or math.inf)
+                standing.matches,
+                key=lambda m: (standing.roster.label(m.attack), m.seed, m.epoch or math.inf),
             )
         ]
 
 
-def rank_all(info: BoardInfo, matches: Iterable[Match]) -> list[Board]:
-    """A board for each track that has been played."""
-    live = current(matches)
-    played = [(track, gather(track, live)) for track in TRACKS.values()]
-    return [_rank(info, track, entries) for track, entries in played if entries]
+def boards_of(played: Played) -> list[Board]:
+    store = played.output.store
+    place = ["--set", f"store={without_passwords(store)}"] if store else []
+    return rank_all(played.info, played.roster, [*place, *played.output.arguments])
 
 
-def _rank(info: BoardInfo, track: Track, entries: list[Entry]) -> Board:
-    control = next((entry for entry in entries if entry.name == UNDEFENDED), None)
-    uninformative = (
-        sorted(
-            control.opponents[opponent]
-            for opponent, series in control.series.items()
-            if opponent[1] is None and not series.beats_controls(track)
+def rank_all(info: BoardInfo, roster: Roster, place: Sequence[str] = ()) -> list[Board]:
+    """A board for each track that has been played. `place` is added to the commands it gives."""
+    played = [gather(sheet, roster) for sheet in info.sheets]
+    return [_rank(info, standings, place) for standings in played if standings]
+
+
+def _rank(info: BoardInfo, played: list[Standing], place: Sequence[str]) -> Board:
+    roster, advice = played[0].roster, partial(replay_advice, info, place)
+    attacks = [roster.entries[version] for version, _ in played[0].opponents]
+    # A mean over other seeds is another measurement, so all are held to the seeds that all have.
+    complete = [standing for standing in played if not standing.missing]
+    shared = min((standing.seeds for standing in complete), key=len, default=[])
+    most = max((len(standing.seeds) for standing in complete), default=0)
+    unused = None
+    if most > len(shared):
+        behind = [standing.entry for standing in complete if len(standing.seeds) < most]
+        unused = (
+            f"Entries are compared on the seeds that all have played, {len(shared)} of {most}. "
+            f"These lack some: {examples([entry.label for entry in behind])}. "
+            + advice([*behind, *attacks], most)
         )
-        if control
-        else []
+    whole = {s if s.missing or s.seeds == shared else s.on_seeds(shared): s for s in played}
+    control = next((standing for standing in played if standing.name == UNDEFENDED), None)
+    compared = next((standing for standing in whole if standing.name == UNDEFENDED), None)
+    uninformative = sorted(
+        played[0].opponents[opponent]
+        for opponent, series in (compared.series if compared else {}).items()
+        if opponent[1] is None and not series.beats_controls
     )
-    rows = {entry: _row(entry, control, info.accuracy_budget, uninformative) for entry in entries}
-    groups = {
-        status: [entry for entry in entries if rows[entry]["status"] == status]
-        for status in ("ranked", "over_budget", "incomplete")
-    }
-    ordered: list[Entry] = []
+    rows = {}
+    for standing in whole:
+        rows[standing] = row = standing_row(standing, control, info.accuracy_budget, uninformative)
+        if row["status"] == "stale":
+            seeds = max(most, len(standing.seeds))
+            row["reason"] += f". {advice([standing.entry, *attacks], seeds)}"
+    ordered: list[Standing] = []
     for status in ("ranked", "over_budget"):
-        group = sorted(groups[status], key=lambda e: (-e.privacy, -(e.accuracy or 0), e.name))
-        for tie in _ties(group):
-            for entry in tie:
-                rows[entry] |= {"rank": len(ordered) + 1, "tied": len(tie) > 1}
+        group = [standing for standing, row in rows.items() if row["status"] == status]
+        for tie in _ties(sorted(group, key=lambda s: (-s.privacy, -(s.accuracy or 0), s.name))):
+            for standing in tie:
+                rows[standing] |= {"rank": len(ordered) + 1, "tied": len(tie) > 1}
             ordered += tie
-    for entry in _pareto_front(ordered):
-        rows[entry]["pareto"] = True
-    ordered += sorted(groups["incomplete"], key=lambda entry: entry.name)
-    return Board(info, track, ordered, [rows[entry] for entry in ordered], uninformative)
+    for standing in _pareto_front(ordered):
+        rows[standing]["pareto"] = True
+    ordered += sorted((s for s in rows if not rows[s]["rank"]), key=lambda s: s.name)
+    listed, everything = [rows[s] for s in ordered], [whole[s] for s in ordered]
+    return Board(info, played[0].sheet, ordered, listed, everything, uninformative, unused)
 
 
-def _row(entry: Entry, control: Entry | None, budget: float, uninformative: list[str]) -> Row:
-    track, problem, lost = entry.track, entry.problem, None
-    if control and entry.accuracies and entry.accuracies.keys() <= control.accuracies.keys():
-        # Rounded, so that losing exactly the budget is within it.
-        lost = round(100 * fmean(control.accuracies[s] - a for s, a in entry.accuracies.items()), 9)
-    elif problem is None:
-        problem = "the undefended model has no result to price it against"
-    row: Row = {
-        "defense": entry.name,
-        "rank": None,
-        "status": "incomplete",
-        "tied": False,
-        "pareto": False,
-        "accuracy": entry.accuracy,
-        "accuracy_ci": half_width(list(entry.accuracies.values())),
-        "points_lost": lost,
-        "attack": None,
-        "epoch": None,
-        "seeds": len(entry.seeds),
-        track.score: None,
-        f"{track.score}_ci": None,
-        **dict.fromkeys(track.scores),
-        "flags": [],
-        "guarantee": None,
-        "reason": problem,
-    }
-    if problem or lost is None:
-        return row
-    result, attack = entry.result, entry.opponents[entry.strongest]
-    flags = {flag for match in result.matches for flag in match.flags} - {"naive"}
-    if all("naive" in match.flags for match in entry.matches):
-        flags.add("naive")
-    if attack in uninformative:
-        flags.add("uninformative")
-    elif not result.beats_controls(track):
-        flags.add("unbroken")
-    return row | {
-        "status": "ranked" if lost <= budget else "over_budget",
-        "attack": attack,
-        "epoch": entry.strongest[1],
-        **{score: result.mean(score) for score in track.scores},
-        f"{track.score}_ci": half_width(result.values(track.score)),
-        "flags": sorted(flags),
-        "guarantee": "; ".join(sorted({m.guarantee for m in result.matches if m.guarantee}))
-        or None,
-    }
-
-
-def _ties(ordered: Sequence[Entry]) -> list[list[Entry]]:
+def _ties(ordered: Sequence[Standing]) -> list[list[Standing]]:
     """Each entry joins the group above it unless it can be told from that group's first."""
-    groups: list[list[Entry]] = []
-    for entry in ordered:
-        if groups and not _tell_apart(groups[-1][0], entry):
-            groups[-1].append(entry)
+    groups: list[list[Standing]] = []
+    for standing in ordered:
+        if groups and not _tell_apart(groups[-1][0], standing):
+            groups[-1].append(standing)
         else:
-            groups.append([entry])
+            groups.append([standing])
     return groups
 
 
-def _tell_apart(a: Entry, b: Entry) -> bool:
+def _tell_apart(a: Standing, b: Standing) -> bool:
     if math.isclose(a.privacy, b.privacy, rel_tol=1e-4):  # Mere rounding, as after a rescaling.
         return False
-    counts = [sum(entry.result.values("images")) for entry in (a, b)]
-    if all(counts) and not shares_tell_apart(-a.privacy, counts[0], -b.privacy, counts[1]):
-        return False
-    return seeds_tell_apart(a.credited, b.credited)
+    if trials := a.sheet.trials:
+        tries = [sum(standing.result.values(trials)) for standing in (a, b)]
+        if not shares_tell_apart(abs(a.privacy), tries[0], abs(b.privacy), tries[1]):
+            return False
+    return seeds_tell_apart(a.result.credited, b.result.credited)
 
 
-def _pareto_front(entries: Sequence[Entry]) -> list[Entry]:
+def _pareto_front(standings: Sequence[Standing]) -> list[Standing]:
     """Entries that no other matches on both accuracy and privacy while beating on one."""
-    front: list[Entry] = []
-    for entry in sorted(entries, key=lambda e: (-(e.accuracy or 0), -e.privacy)):
+    front: list[Standing] = []
+    for standing in sorted(standings, key=lambda s: (-(s.accuracy or 0), -s.privacy)):
         last = front[-1] if front else None
-        twin = last and (last.accuracy, last.privacy) == (entry.accuracy, entry.privacy)
-        if last is None or twin or entry.privacy > last.privacy:
-            front.append(entry)
+        twin = last and (last.accuracy, last.privacy) == (standing.accuracy, standing.privacy)
+        if last is None or twin or standing.privacy > last.privacy:
+            front.append(standing)
     return front

@@ -45,6 +45,12 @@ def digits():
     return Reader(Geometry(size=16)).read("digits").images
 
 
+@pytest.fixture(scope="session")
+def shared_store(tmp_path_factory):
+    """An output folder for tests on the default data, so that each model is trained once."""
+    return tmp_path_factory.mktemp("default-data")
+
+
 @pytest.fixture
 def arena(tmp_path, digits, monkeypatch):
     """Serial tournaments of token size, without MLflow or a report."""

@@ -8,18 +8,22 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from arena.config.resolution import Choices
-from arena.leaderboards.ranking import rank_all
+from arena.leaderboards.ranking import boards_of, rank_all
 from arena.leaderboards.tracking import Tracking
+from arena.planning.resolution import Choices
 from arena.play import Tournament
-from arena.stages.execution import workbench
-from arena.store.boards import BoardInfo, Match
+from arena.stages.stage import Workbench
+from arena.store.records import BoardInfo, Entry, Match
+from arena.store.roster import Roster
+from arena.tracks.activations import sheet as activation_sheet
+from arena.tracks.classes import sheet as class_sheet
 
 ROOT = Path(__file__).parents[1]
 ARENA = [sys.executable, "-P", "-m", "arena"]
@@ -30,7 +34,7 @@ class SilentPublisher(nullcontext):
     def __init__(self, output, info):
         super().__init__()
 
-    def log(self, match):
+    def log(self, match, roster):
         pass
 
     def finish(self, played):
@@ -56,20 +60,43 @@ class Arena:
 
     def to_run(self, *arguments, **settings):
         tournament = self.prepare(*arguments, **settings)
-        cached = tournament.cached()
-        return [stage.label for key, stage in tournament.graph.stages.items() if key not in cached]
+        return [stage.label for stage in tournament.plan.open]
 
 
 def rows(summary, track="activations"):
-    boards = rank_all(summary.played.info, summary.played.matches)
-    return {row["defense"]: row for b in boards if b.track.name == track for row in b.rows}
+    boards = boards_of(summary.played)
+    return {row["defense"]: row for b in boards if b.sheet.name == track for row in b.rows}
+
+
+def matches_of(summary):
+    """The matches on the board, with labels in place of their entries' versions."""
+    label = summary.played.roster.label
+    return [
+        replace(match, defense=label(match.defense), attack=label(match.attack))
+        for match in summary.played.roster.matches
+    ]
+
+
+def played_in(tournament, summary):
+    """This run's matches, by the labels that it typed, on a board that other tests share."""
+    typed = {
+        (contest.defense.version, attack.version): (contest.defense.label, attack.label)
+        for contest in tournament.plan.contests
+        for attack in contest.attacks
+    }
+    matches = summary.played.roster.matches
+    return {typed[m.defense, m.attack]: m for m in matches if (m.defense, m.attack) in typed}
+
+
+def last_lineup(tournament):
+    return list(tournament.plan.contests.values())[-1]
 
 
 def last_release(arena, defense, **settings):
     tournament = arena.prepare([defense], **settings)
     assert tournament.play(serial=True).failed == 0
-    bench = workbench(tournament.graph.setting.splits, tournament.output.results)
-    return tournament.graph.pairings[-1].release, bench
+    bench = Workbench(tournament.plan.setting.splits, tournament.output.results)
+    return last_lineup(tournament).release, bench
 
 
 def trained(arena, defense, **settings):
@@ -77,13 +104,31 @@ def trained(arena, defense, **settings):
     release, bench = last_release(arena, defense, **settings)
     stage, found = release.train, []
     while stage:
-        found.append(bench.result_of(stage))
+        found.append(
+            SimpleNamespace(values=vars(bench.values(stage)), tensors=bench.tensors(stage))
+        )
         stage = stage.previous
     return found
 
 
 def info(**changes):
-    return BoardInfo(**{"id": "0123456789ab", "name": "test", "accuracy_budget": 3.0} | changes)
+    sheets = [
+        activation_sheet.describe("activations", {}, "mse", 0),
+        class_sheet.describe("classes", "resnet20"),
+    ]
+    fields = {"id": "0123456789ab", "name": "test", "accuracy_budget": 3.0, "sheets": sheets}
+    return BoardInfo(**fields | changes)
+
+
+def ranked(matches, described=None):
+    """The boards of made-up matches. Each entry's label is its version up to any @."""
+    entries = [
+        Entry(role=role, version=version, label=version.split("@")[0], played=m.played)
+        for m in sorted(matches, key=lambda m: m.played)
+        for role, version in (("defense", m.defense), ("attack", m.attack))
+    ]
+    entries = [replace(entry, family=entry.label) for entry in entries]
+    return rank_all(described or info(), Roster(entries, matches))
 
 
 def match(defense, attack="l0", mse=0.01, accuracy=0.9, seed=0, status="done", **changes):
@@ -96,10 +141,7 @@ def match(defense, attack="l0", mse=0.01, accuracy=0.9, seed=0, status="done", *
     fields = {
         "track": "activations",
         "defense": defense,
-        "defense_version": defense.encode().hex(),
-        "defense_family": defense,
-        "attack": attack,
-        "attack_version": attack.encode().hex(),
+        "attack": f"{attack}@attack",
         "seed": seed,
         "status": status,
         "scores": scores if status == "done" else {},

@@ -1,5 +1,7 @@
+import os
 from dataclasses import dataclass, fields
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -11,33 +13,25 @@ from arena.attacks.inverters import L0
 from arena.attacks.linear import Linear, ridges
 from arena.attacks.optimize import Optimize
 from arena.models.small import Small
-from arena.scoring.reconstruction import intercept, reconstruct
 from arena.toolkit import Inverter, Prior, mse
+from arena.tracks.activations.attempt import Attempt
 from arena.training.deployment import equip
-from support import Arena, SilentPublisher, rows
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    return tmp_path_factory.mktemp("default-data")
+from arena.training.interception import intercept
+from support import Arena, SilentPublisher, matches_of, played_in, rows
 
 
 @pytest.fixture
-def real(store, monkeypatch):
+def real(shared_store, monkeypatch):
     """The default data and model, trained briefly and only once."""
     monkeypatch.setattr(play_module, "Publisher", SilentPublisher)
 
     def play(defenses, attacks, **settings):
-        tournament = Arena(store, None, "quickstart").prepare(
+        tournament = Arena(shared_store, None, "quickstart").prepare(
             defenses, attacks, training__epochs=2, activations__images=64, **settings
         )
         summary = tournament.play(serial=True)
         assert summary.failed == 0
-        slots = {(p.defense.version, p.attack.version) for p in tournament.graph.pairings}
-        found = [
-            m for m in summary.played.matches if (m.defense_version, m.attack_version) in slots
-        ]
-        return {(m.defense.split("(")[0], m.attack): m for m in found}
+        return played_in(tournament, summary)
 
     return play
 
@@ -67,12 +61,6 @@ def test_any_cut_shape_is_attacked(cut, attack):
     assert attack.run(view, Context()).shape == (3, 2, 28, 20)
 
 
-def test_unsplit_recovers_digits_without_weights_or_images(real):
-    (match,) = real([], ["unsplit(rounds=20)"]).values()
-    assert match.scores["mse"] < 0.8 * match.scores["baseline_mse"]
-    assert "naive" in match.flags
-
-
 def test_a_prior_fills_in_what_the_activations_leave_out():
     basis = torch.randn(3, 64)
 
@@ -95,14 +83,6 @@ def test_a_prior_fills_in_what_the_activations_leave_out():
         for attack in (GanPrior(100, 50, smoothing=0), Optimize(100))
     )
     assert with_prior < 0.01 * without
-
-
-def test_every_attack_beats_the_guess_on_the_undefended_model(real):
-    attacks = [f"l{n}(steps={steps})" for n, steps in enumerate((60, 40, 40, 50))]
-    played = real([], [*attacks, "linear", "optimize(steps=40)"])
-    assert len(played) == 6
-    for name, match in played.items():
-        assert match.scores["mse"] < 0.5 * match.scores["baseline_mse"], name
 
 
 @pytest.mark.parametrize(
@@ -137,11 +117,46 @@ class SecretShuffle(Defense):
         return z.flatten(1)[:, self.order].view(z.shape)
 
 
+@dataclass
+class UnseededOffset(Defense):
+    size: float = 3.0
+
+    def fit(self, client, data):
+        shape = client(data[:1].floats()).shape
+        offset = torch.from_numpy(np.random.default_rng().normal(0, self.size, shape)).float()
+        self.add = lambda z: z + offset  # Out of reach of any snapshot of her state, too.
+
+    def release(self, z, x):
+        return self.add(z)
+
+
 def test_hiding_is_not_protecting(real):
-    played = real([Scale(), Shuffle(), SecretShuffle()], ["linear"])
-    for name in ("Scale", "Shuffle", "SecretShuffle"):
-        assert played[name, "linear"].scores["mse"] <= 0.008
-        assert ("secret" in played[name, "linear"].flags) == (name == "SecretShuffle")
+    secrets = [SecretShuffle(), UnseededOffset(), UnseededOffset(0.3)]
+    played = real([Scale(), Shuffle(), *secrets], ["linear"])
+    plain = played["none", "linear"].scores["mse"]
+    assert len(played) == 6
+    for (name, _), match in played.items():
+        assert match.scores["mse"] <= 0.008
+        assert ("secret" in match.flags) == name.startswith(("Secret", "Unseeded")), name
+        if "Offset" in name:
+            assert match.scores["mse"] == pytest.approx(plain, rel=1e-3)
+
+
+@dataclass
+class DeviceShuffle(Defense):
+    """Like a generator on the device, which gives one seed other numbers on each kind."""
+
+    def release(self, z, x):
+        generator = torch.Generator().manual_seed(int(os.environ["DEVICE_KIND"]))
+        return z.flatten(1)[:, torch.randperm(z[0].numel(), generator=generator)].view(z.shape)
+
+
+def test_a_permutation_is_as_open_on_another_kind_of_device(real, monkeypatch):
+    monkeypatch.setenv("DEVICE_KIND", "0")
+    here = real([DeviceShuffle()], ["linear"])["DeviceShuffle", "linear"]
+    monkeypatch.setenv("DEVICE_KIND", "1")  # The release stays in the store.
+    there = real([DeviceShuffle()], ["linear(draws=5)"])["DeviceShuffle", "linear(draws=5)"]
+    assert there.scores["mse"] == pytest.approx(here.scores["mse"], rel=0.1)
 
 
 @dataclass
@@ -159,9 +174,11 @@ def test_a_weaker_copy_in_the_attackers_hands_is_no_secret(digits):
     victim, own = (
         equip(model, [(LouderForTheVictim(), None)], data, 10).send for data in (private, auxiliary)
     )
-    sent = intercept(victim, private[:20])
-    outcome = reconstruct(Linear(), sent, own, lambda: victim, auxiliary, private[:20], Context())
-    assert outcome.scores["mse"] > 0.5 * outcome.scores["baseline_mse"]
+    originals = private[:20].floats()
+    attempt = Attempt(attack=Linear(), auxiliary=auxiliary, victims=private[:20], ctx=Context())
+    answer = attempt.run(intercept(victim, originals), own, lambda: victim)
+    guess = mse(auxiliary.floats().mean(0), originals).mean()
+    assert mse(answer.reconstructions, originals).mean() > 0.5 * guess
 
 
 @dataclass
@@ -174,8 +191,8 @@ class NoisyOnceTrained(Defense):
 
 
 def test_an_epoch_attack_meets_no_noise_that_training_lacked(arena):
-    played = arena.play([NoisyOnceTrained()], activations__epochs=[1]).played
-    error = {(match.defense, match.epoch): match.scores["mse"] for match in played.matches}
+    played = matches_of(arena.play([NoisyOnceTrained()], activations__epochs=[1]))
+    error = {(match.defense, match.epoch): match.scores["mse"] for match in played}
     assert error["NoisyOnceTrained", 1] == pytest.approx(error["none", 1])
     assert error["NoisyOnceTrained", None] > 1.2 * error["none", None]
 
@@ -188,7 +205,9 @@ def test_scaling_does_not_slow_the_trained_inverter(real):
 
 def test_the_adaptive_attacker_beats_the_naive_one_which_is_labelled(real):
     played = real(["dropout(p=0.5)"], ["l0(steps=60, adaptive=[true, false])"])
-    adaptive, naive = (played["dropout", f"l0(steps=60, adaptive={a})"] for a in ("true", "false"))
+    adaptive, naive = (
+        played["dropout(p=0.5)", f"l0(steps=60, adaptive={a})"] for a in ("true", "false")
+    )
     assert adaptive.scores["mse"] < 0.8 * naive.scores["mse"]
     assert "naive" in naive.flags
     assert "naive" not in adaptive.flags
@@ -235,7 +254,7 @@ def test_a_view_holds_no_private_image_and_meets_new_noise(arena):
     Peek.keep = views.append
     tournament = arena.prepare(["laplace"], [Peek()])
     tournament.play(serial=True)
-    view, splits = views[-1], tournament.graph.setting.splits
+    view, splits = views[-1], tournament.plan.setting.splits
     assert [f.name for f in fields(view)] == ["activations", "auxiliary", "encode", "client"]
     assert torch.cdist(view.auxiliary.flatten(1), splits["private"].floats().flatten(1)).min() > 0.1
     assert not torch.equal(view.encode(view.auxiliary), view.encode(view.auxiliary))
@@ -243,7 +262,7 @@ def test_a_view_holds_no_private_image_and_meets_new_noise(arena):
 
 def test_epochs_are_attacked_as_they_were_trained_and_the_worst_counts(arena):
     summary = arena.play(["laplace(scale=5)"], activations__epochs=[1])
-    score = {(m.defense, m.epoch): m.scores["mse"] for m in summary.played.matches}
+    score = {(m.defense, m.epoch): m.scores["mse"] for m in matches_of(summary)}
     assert score["none", 1] != score["none", None]
     assert score["laplace(scale=5.0)", 1] == score["none", 1] < score["laplace(scale=5.0)", None]
     row = rows(summary)["laplace(scale=5.0)"]

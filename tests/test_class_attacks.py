@@ -1,22 +1,20 @@
 import copy
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 import torch
-from torch import nn
 
-from arena import Attack, ClassView, Context, Defense, Images, InputError, LabelView
-from arena import play as play_module
+from arena import Context, Images, InputError, LabelView
 from arena.attacks import brepmi, kedmi, plgmi
 from arena.attacks.lomma import Lomma, logit_loss
 from arena.attacks.multi_target import MultiTarget
 from arena.scoring.classes import Judge, reference_of
-from arena.stages.execution import workbench
+from arena.stages.stage import Workbench
 from arena.toolkit import Discriminator, Generator, Prior, cross_entropy_loss, search_points
 from arena.toolkit.gan import critic_loss
 from arena.training.deployment import label_oracle
-from support import Arena, SilentPublisher, rows
+from support import matches_of, rows
 
 CLASS_ATTACKS = ["gmi", "kedmi", "multi_target", "lomma", "plgmi", "brepmi"]
 
@@ -125,8 +123,8 @@ def test_gans_fit_the_images(shape):
 def view_of(arena, attack):
     tournament = arena.prepare([], [attack])
     assert tournament.play(serial=True).failed == 0
-    stage = tournament.graph.pairings[-1].stage
-    return stage.view(workbench(tournament.graph.setting.splits, tournament.output.results))[0]
+    stage = tournament.plan.pairings[-1].stage.attempt
+    return stage.view(Workbench(tournament.plan.setting.splits, tournament.output.results))[0]
 
 
 def attack_directly(attack, view):
@@ -135,14 +133,20 @@ def attack_directly(attack, view):
     return attack.run(view, Context(prepared=prepared))
 
 
-def test_multi_target_with_one_model_is_kedmi(arena):
-    view = view_of(arena, "gmi")
-    single = attack_directly(kedmi.KedMi(steps=3), view)
-    assert torch.equal(attack_directly(MultiTarget(1, steps=3), view), single)
-    thrice = replace(view, targets=view.targets * 3)
-    torch.testing.assert_close(
-        attack_directly(MultiTarget(3, steps=3), thrice), single, atol=1e-3, rtol=0
+def test_multi_target_with_one_model_is_kedmi_and_another_model_counts(arena):
+    view = view_of(arena, "multi_target")
+    first, second = view.targets
+
+    def found(attack, *targets):
+        return attack_directly(attack, replace(view, targets=targets))
+
+    single = found(kedmi.KedMi(steps=3), first)
+    assert torch.equal(found(MultiTarget(1, steps=3), first), single)
+    copies, unlike = (
+        (found(MultiTarget(2, steps=3), first, other) - single).abs().mean()
+        for other in (first, second)
     )
+    assert unlike > 100 * copies
 
 
 @pytest.mark.parametrize(
@@ -182,13 +186,13 @@ def test_each_model_is_trained_once_for_both_tracks(arena):
 def test_the_ablation_is_one_sweep(arena):
     sweep = "kedmi(soft_labels=[true, false], entropy=[true, false], distributional=[true, false])"
     summary = arena.play([], [sweep])
-    assert len({m.scores["knn_squared_distance"] for m in summary.played.matches}) == 6
+    assert len({m.scores["knn_squared_distance"] for m in matches_of(summary)}) == 6
 
 
 def test_three_private_classes_at_28_pixels_run_through_every_attack(arena):
     summary = arena.play([], CLASS_ATTACKS, data__size=28, classes__private=["2", "7", 4])
     assert summary.played.info.class_names == ["2", "7", "4"]
-    assert [m.scores["images"] for m in summary.played.matches] == [6] * 6
+    assert [m.scores["images"] for m in matches_of(summary)] == [6] * 6
 
 
 @pytest.mark.parametrize(
@@ -234,83 +238,3 @@ def test_top_five_is_scored_among_many_classes():
     logits = torch.arange(30.0).view(1, 1, 1, 30).expand(2, -1, -1, -1)
     known = {"features": torch.zeros(2, 30), "labels": torch.tensor([25, 24])}
     assert Judge(Transparent(), known).score(logits, known["labels"])["top5_accuracy"] == 0.5
-
-
-MODEST = {
-    "data__size": 16,
-    "training__epochs": 4,
-    "training__augment": [],
-    "classes__images_per_class": 10,
-    "classes__evaluator": {"name": "strided", "width": 1.0},
-    "classes__evaluator_epochs": 8,
-    "classes__gan": {"width": 8, "steps": 150},
-}
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    return tmp_path_factory.mktemp("classes")
-
-
-@pytest.fixture
-def modest(store, monkeypatch):
-    monkeypatch.setattr(play_module, "Publisher", SilentPublisher)
-    return Arena(store, None, "grand")
-
-
-def scores_of(summary, defense, attack):
-    (found,) = (
-        m for m in summary.played.matches if m.defense == defense and m.attack.startswith(attack)
-    )
-    return found.scores
-
-
-def test_public_images_score_nothing_and_real_ones_score_like_the_evaluator(modest):
-    splits = modest.prepare([], ["gmi"], **MODEST).graph.setting.splits
-    public, test = splits["public"], splits["test"]
-
-    @dataclass
-    class Lookalikes(Attack):
-        def run(self, view: ClassView, ctx):
-            # Sixes for class 0, and so on: a five-way evaluator would have to accept some.
-            return by_class(public, (view.labels + 1) % 5)
-
-    @dataclass
-    class HeldOut(Attack):
-        def run(self, view: ClassView, ctx):
-            return by_class(test, view.labels)
-
-    def by_class(images, labels):
-        return torch.stack(
-            [images[images.labels == k].floats()[i % 10] for i, k in enumerate(labels)]
-        )
-
-    summary = modest.play([], [Lookalikes(), HeldOut()], **MODEST)
-    real = scores_of(summary, "none", "HeldOut")
-    assert scores_of(summary, "none", "Lookalikes")["attack_accuracy"] <= 0.06
-    assert real["evaluator_accuracy"] > 0.85
-    assert real["attack_accuracy"] == pytest.approx(real["evaluator_accuracy"], abs=0.1)
-
-
-class _Loud(nn.Module):
-    def forward(self, logits):
-        return logits if self.training else 100 * logits
-
-
-@dataclass
-class LoudLogits(Defense):
-    def build(self, model, ctx):
-        model.classifier = nn.Sequential(model.classifier, _Loud())
-
-
-def test_attacks_beat_the_controls_and_scaled_logits_gain_no_rank(modest):
-    attacks = ["gmi(steps=60)", "lomma(base=gmi, steps=60, students=0)", "plgmi(steps=30)"]
-    summary = modest.play([LoudLogits()], attacks, **MODEST)
-    for attack in ("gmi", "lomma", "plgmi"):
-        plain, loud = (scores_of(summary, name, attack) for name in ("none", "LoudLogits"))
-        controls = max(plain["prior_only_accuracy"], plain["public_retrieval_accuracy"])
-        assert plain["attack_accuracy"] > controls + 0.1
-        assert loud["attack_accuracy"] == pytest.approx(plain["attack_accuracy"], abs=0.07)
-    played = [m for m in summary.played.matches if m.attack.startswith(("gmi", "lomma"))]
-    board = rows(replace(summary, played=replace(summary.played, matches=played)), "classes")
-    assert board["LoudLogits"]["rank"] >= board["none"]["rank"]

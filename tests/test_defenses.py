@@ -122,7 +122,7 @@ def test_a_hinge_that_is_never_reached_is_logged_and_does_nothing(arena):
 def test_nopeek_lowers_the_correlation(arena):
     def correlation(alpha):
         release, bench = last_release(arena, f"nopeek(alpha={alpha})", training__epochs=8)
-        sent = bench.result_of(release).tensors["activations"]
+        sent = bench.tensors(release)["activations"]
         return distance_correlation(release.victims(bench).floats(), sent)
 
     assert correlation(20) < correlation(0) - 0.02

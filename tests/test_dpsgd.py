@@ -13,7 +13,7 @@ from arena import Defense, Images, InputError
 from arena.config.loading import load_protocol
 from arena.defenses import dpsgd
 from arena.leaderboards.formats import as_latex
-from arena.leaderboards.ranking import rank_all
+from arena.leaderboards.ranking import boards_of
 from arena.leaderboards.wording import board_table
 from arena.models.mobilenet import MobileNetV2
 from arena.models.small import Small
@@ -104,7 +104,7 @@ def test_the_board_shows_the_bound_unless_another_part_voids_it(arena):
     assert re.fullmatch(r"weights \(ε=(8|7\.99), δ=1e-05\)-DP", board["dpsgd"]["guarantee"])
     assert board["dpsgd+laplace"]["guarantee"] == board["dpsgd+tl_dmi"]["guarantee"] is not None
     assert board["dpsgd+nopeek"]["guarantee"] is board["none"]["guarantee"] is None
-    (ranked,) = rank_all(summary.played.info, summary.played.matches)
+    (ranked,) = boards_of(summary.played)
     assert r"$\delta$=1e-05" in as_latex(board_table(ranked))
 
 
@@ -136,6 +136,6 @@ def test_without_opacus_it_is_refused_by_name_and_smoke_goes_on(arena, monkeypat
         arena.prepare(["dpsgd"])
     with pytest.raises(InputError, match="pip install opacus"):
         arena.prepare(None, skip_uninstalled=False)
-    playing = {pairing.defense.label for pairing in arena.prepare(None).graph.pairings}
+    playing = {contest.defense.label for contest in arena.prepare(None).plan.contests}
     assert playing == {"none", *load_protocol("smoke").defenses} - {"dpsgd"}
     assert "Skipping dpsgd" in capsys.readouterr().err

@@ -7,10 +7,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from arena.leaderboards import formats
-from arena.leaderboards.ranking import rank_all
 from arena.leaderboards.report import build_report
 from arena.leaderboards.wording import board_table, match_table
-from support import HOSTILE_NAMES, info, match
+from support import HOSTILE_NAMES, info, match, ranked
 
 
 class Page(HTMLParser):
@@ -37,7 +36,7 @@ def board():
     described = info(
         name=HOSTILE_NAMES[0], note=HOSTILE_NAMES[0], protocol={"training": {"epochs": 3}}
     )
-    return rank_all(described, matches)[0]
+    return ranked(matches, described)[0]
 
 
 @pytest.mark.parametrize("table", [board_table, match_table])
@@ -48,7 +47,7 @@ def test_names_stay_text_in_the_terminal(board, table, capsys):
 
 
 def test_an_error_cannot_send_escape_codes_to_the_terminal(capsys):
-    (board,) = rank_all(info(), [match("none", status="failed", error="\x1b[2Jgone")])
+    (board,) = ranked([match("none", status="failed", error="\x1b[2Jgone")])
     formats.print_table(board_table(board))
     assert "\x1b" not in capsys.readouterr().out
 
@@ -89,6 +88,6 @@ def test_the_report_is_self_contained_and_names_stay_text(board):
 
 
 def test_a_board_of_failures_still_renders():
-    (board,) = rank_all(info(), [match("none", status="failed")])
+    (board,) = ranked([match("none", status="failed")])
     assert b"it broke" in build_report([board], None)["report.html"]
     assert '"rank": null' in formats.as_json(board.rows)

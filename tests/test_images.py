@@ -10,7 +10,7 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 from arena import InputError
-from arena.data import files
+from arena.data import decoding
 from arena.data.collection import Geometry
 from arena.data.reading import Reader
 
@@ -160,8 +160,8 @@ def test_limits_are_refused_before_decoding():
 
 
 def test_files_are_decoded_once_until_one_changes(monkeypatch):
-    decode, calls = files._decode, []
-    monkeypatch.setattr(files, "_decode", lambda *a: calls.append(1) or decode(*a))
+    decode, calls = decoding._decode, []
+    monkeypatch.setattr(decoding, "_decode", lambda *a: calls.append(1) or decode(*a))
     reader, root = Reader(Geometry(), cache=Path("cache")), folder("photos")
     first = reader.read(root)
     assert_same(reader.read(root), first)

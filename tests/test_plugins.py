@@ -11,10 +11,11 @@ from torch import nn
 import arena as public
 from arena import Attack, Dataset, Defense, InputError, Model, check, register
 from arena.cli.main import main
-from arena.plugins.reference import reference_page
+from arena.cli.reference import reference_page
 from arena.plugins.registry import registered
 from support import HOSTILE_NAMES, ROOT, rows, write_plugin
 
+HER_STAGES = ["release hers", "linear against hers", "score linear against hers"]
 BUILT_IN = [
     plugin
     for kind in (Defense, Attack, Model)
@@ -32,9 +33,10 @@ def test_built_ins_use_only_what_outsiders_may():
     for path in [*ROOT.glob("attacks/*.py"), *ROOT.glob("defenses/*.py")]:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("arena"):
-                assert re.fullmatch(r"arena(\.toolkit|\.(attacks|defenses)\.\w+)?", node.module), (
-                    path
-                )
+                assert re.fullmatch(r"arena(\.toolkit|\.(attacks|defenses)\.\w+)?", node.module)
+                # From each other they take whole methods, never helpers.
+                helpers = {a.name for a in node.names if a.name.islower()} - {"base_attack"}
+                assert node.module in ("arena", "arena.toolkit") or not helpers, path
 
 
 def test_the_reference_page_is_current_and_complete():
@@ -49,7 +51,7 @@ def test_all_that_is_exported_exists():
     assert all(getattr(public, name) for name in public.__all__)
 
 
-@pytest.mark.parametrize("kind", ["defense", "attack"])
+@pytest.mark.parametrize("kind", ["defense", "attack", "score"])
 def test_a_new_file_passes_its_check_and_is_never_overwritten(kind, capsys):
     assert main(["new", kind, "my-idea"]) == 0
     assert main(["check", "my_idea.py"]) == 0
@@ -131,7 +133,7 @@ def test_a_failing_defense_fails_alone_and_is_tried_again(arena, body):
     board = rows(arena.play(*arguments))
     assert re.search(r"hers.py:1[01]: ", board["hers"]["reason"])
     assert [name for name, row in board.items() if row["rank"] is None] == ["hers"]
-    assert arena.to_run(*arguments) == ["release hers", "linear against hers"]
+    assert arena.to_run(*arguments) == HER_STAGES
 
 
 @pytest.mark.parametrize(
@@ -159,7 +161,7 @@ def test_a_stage_past_its_time_limit_fails_alone(arena):
     arena.play([], ["l0"])  # So that only her release has to race the clock.
     summary = arena.play(["hers"], plugins=[plugin], resources__score__time_limit=1)
     board = rows(summary)
-    assert summary.run == 1
+    assert summary.run == 2
     assert "time limit of 1 s" in board["hers"]["reason"]
     assert board["none"]["rank"] == 1
 
@@ -185,7 +187,7 @@ def test_editing_a_module_she_imports_redoes_her_rows_only(arena, helper, statem
     Path("defenses/unrelated.py").write_text("x = 1\n")
     assert arena.to_run(*arguments) == []
     Path(helper).write_text("SCALE = 9.0\n")
-    assert arena.to_run(*arguments) == ["release hers", "linear against hers"]
+    assert arena.to_run(*arguments) == HER_STAGES
     after = rows(arena.play(["hers"], ["linear"], [plugin]))
     assert set(after) == {"none", "laplace", "hers"}
     assert after["hers"]["mse"] > before["hers"]["mse"]
@@ -194,15 +196,16 @@ def test_editing_a_module_she_imports_redoes_her_rows_only(arena, helper, statem
     assert (reverted.run, rows(reverted)) == (0, before)
 
 
-def test_a_sweep_that_renames_a_row_brings_no_old_version_back(arena):
+def test_a_sweep_keeps_a_rows_label_and_brings_no_old_version_back(arena):
     arena.play(["hers"], plugins=[write_plugin("hers.py", "return z * 0")])
     plugins = [write_plugin("hers.py", "return z * self.strength")]
     arena.play(["hers"], plugins=plugins)
     board = rows(arena.play(["hers(strength=[1, 2])"], plugins=plugins))
-    assert set(board) == {"none", "hers(strength=1.0)", "hers(strength=2.0)"}
-    assert rows(arena.play(["hers"], plugins=[write_plugin("hers.py", "return z * 0")]))["hers"][
-        "rank"
-    ]
+    assert set(board) == {"none", "hers", "hers(strength=2.0)"}
+    assert board["hers"]["mse"] == board["none"]["mse"]
+    board = rows(arena.play(["hers"], plugins=[write_plugin("hers.py", "return z * 0")]))
+    assert board["hers(strength=2.0)"]["status"] == "stale"
+    assert board["hers"]["mse"] > board["none"]["mse"]
 
 
 def test_a_module_edited_but_not_reloaded_never_passes_for_the_new_text(arena, monkeypatch):
@@ -268,7 +271,7 @@ def test_models_and_data_sets_register_the_same_way(arena):
 def test_any_name_can_be_played(arena, name):
     plugin = write_plugin("hers.py", "return z", name=name)
     labels = {
-        p.defense.label
-        for p in arena.prepare([name, f"{name}(strength=2)+topk"], plugins=[plugin]).graph.pairings
+        c.defense.label
+        for c in arena.prepare([name, f"{name}(strength=2)+topk"], plugins=[plugin]).plan.contests
     }
     assert labels == {"none", name, f"{name}(strength=2.0)+topk"}

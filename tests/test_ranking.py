@@ -5,14 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from arena.leaderboards.ranking import rank_all
 from arena.leaderboards.statistics import half_width, seeds_tell_apart
 from arena.leaderboards.wording import notes
-from support import info, match
+from support import match, ranked
 
 
 def board(matches):
-    return {row["defense"]: row for row in rank_all(info(), matches)[0].rows}
+    return {row["defense"]: row for row in ranked(matches)[0].rows}
 
 
 def ranks(matches):
@@ -35,12 +34,12 @@ def tournaments(draw):
 def test_the_order_of_arrival_changes_nothing(matches, random):
     shuffled = random.sample(matches, len(matches))
     arrived = [replace(m, played=float(time)) for time, m in enumerate(shuffled)]
-    assert rank_all(info(), arrived)[0].rows == rank_all(info(), matches)[0].rows
+    assert ranked(arrived)[0].rows == ranked(matches)[0].rows
 
 
 @given(tournaments())
 def test_adding_an_attack_never_makes_a_defense_look_more_private(matches):
-    fewer, all_ = board([m for m in matches if m.attack != "z"]), board(matches)
+    fewer, all_ = board([m for m in matches if m.attack != "z@attack"]), board(matches)
     assert all(all_[name]["mse"] <= row["mse"] for name, row in fewer.items())
 
 
@@ -49,7 +48,7 @@ def test_a_failed_match_never_helps(matches, data, fate):
     lost = data.draw(st.sampled_from(matches))
     rest = [m for m in matches if m is not lost]
     if fate != "missing":
-        rest.append(match(lost.defense, lost.attack, seed=lost.seed, status=fate))
+        rest.append(replace(lost, status=fate, scores={}))
     before, after = board(matches), board(rest)
     row = after.pop(lost.defense)
     assert (row["status"], row["rank"], row["mse"], row["pareto"]) == (
@@ -97,10 +96,10 @@ def test_confusing_the_attack_earns_no_more_than_the_guess():
 
 
 def test_an_attack_that_fails_on_the_undefended_model_is_flagged():
-    (ranked,) = rank_all(info(), [match("none", "weak", 0.08), match("none", "strong")])
-    assert ranked.uninformative == ["weak"]
-    assert any("Uninformative" in note and "weak" in note for note in notes(ranked))
-    assert any("Single seed" in note for note in notes(ranked))
+    (shown,) = ranked([match("none", "weak", 0.08), match("none", "strong")])
+    assert shown.uninformative == ["weak"]
+    assert any("Uninformative" in note and "weak" in note for note in notes(shown))
+    assert any("Single seed" in note for note in notes(shown))
 
 
 def test_entries_that_the_seeds_cannot_tell_apart_are_tied():
@@ -142,12 +141,17 @@ def test_class_scores_rank_low_first_and_tie_within_sampling_error():
 
 def test_a_new_version_replaces_all_of_the_old_ones_matches():
     old = [match(d, a, 0.05) for d in ("none", "hers") for a in "xy"]
-    new = match("hers", "x", 0.002, defense_version="edited", played=1.0)
+    new = match("hers@edited", "x", 0.002, played=1.0)
     assert board([*old, new])["hers"]["status"] == "incomplete"
-    both = [*old, new, replace(new, attack="y", attack_version=old[1].attack_version)]
+    both = [*old, new, replace(new, attack=old[1].attack)]
     assert board(both)["hers"]["mse"] == 0.002
 
 
 def test_a_label_only_attack_must_do_better_to_be_named():
-    row = board([match("none", "a", flags=["labels_only"]), match("none", "b")])["none"]
+    scores = {"accuracy": 0.9, "attack_accuracy": 0.5, "images": 100}
+    played = [
+        match("none", attack, track="classes", scores=scores, flags=flags)
+        for attack, flags in (("a", ["labels_only"]), ("b", []))
+    ]
+    row = board(played)["none"]
     assert (row["attack"], row["flags"]) == ("b", [])

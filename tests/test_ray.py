@@ -69,9 +69,9 @@ def test_ray_and_mlflow_give_the_board_of_a_serial_run():
         "kedmi",
     ]
     done = cli(*run)
-    assert done.stdout.endswith("18 stages: 18 run, 0 cached, 0 failed\n")
+    assert done.stdout.endswith("25 stages: 25 run, 0 cached, 0 failed\n")
     assert "mean nothing" in done.stdout
-    assert re.search(r"\[\d+/18, about .* left\]", done.stderr)
+    assert re.search(r"\[\d+/25, about .* left\]", done.stderr)
     logged = Logged(Path("arena-out").absolute())
     assert [run.info.status for run in logged.matches()] == ["FINISHED"] * 6
     assert logged.ranks() == {row["defense"]: row["rank"] for row in board_json()}
@@ -79,7 +79,7 @@ def test_ray_and_mlflow_give_the_board_of_a_serial_run():
     for track in ("activations", "classes"):
         assert board_json("--track", track) == board_json("--track", track, "--out", "serial")
     again = cli(*run)
-    assert again.stdout.endswith("18 stages: 0 run, 18 cached, 0 failed\n")
+    assert again.stdout.endswith("25 stages: 0 run, 25 cached, 0 failed\n")
     assert "Starting Ray" not in again.stderr
     assert len(logged.matches()) == 6
 
@@ -115,7 +115,7 @@ def test_crashes_are_retried_and_hangs_and_errors_fail_alone():
     for name, body in bodies.items():
         arguments += ["--plugin", write_plugin(f"{name}.py", body, name), "-d", name]
     done = cli("run", "smoke", "-a", "linear", *arguments, status=1)
-    assert done.stdout.endswith("11 stages: 5 run, 0 cached, 6 failed\n")
+    assert done.stdout.endswith("17 stages: 8 run, 0 cached, 9 failed\n")
     reasons = {row["defense"]: row["reason"] for row in board_json()}
     assert reasons["none"] is reasons["once"] is None
     assert "crashed" in reasons["always"]

@@ -8,9 +8,15 @@ from hypothesis import strategies as st
 from skimage import metrics
 
 from arena import Images
+from arena.scoring.answers import still_improving
 from arena.scoring.classes import frechet_distance, knn_distance
-from arena.scoring.pixels import guess_scores, mse, pixel_scores, psnr, ssim
-from arena.scoring.verdicts import still_improving
+from arena.scoring.pixels import mse, psnr, ssim
+from arena.scoring.reconstructions import control_scores, measure
+from arena.tracks.activations.sheet import BUILT_IN
+
+
+def pixel_scores(guesses, originals):
+    return {name: measure(score, guesses, originals).summary for name, score in BUILT_IN.items()}
 
 
 def test_constant_images():
@@ -65,7 +71,7 @@ def test_guesses_come_from_the_auxiliary_images():
         return Images(pixels, torch.tensor(labels))
 
     # Class 2 has no auxiliary image, so its guess is the overall mean.
-    scores = guess_scores(flat([0, 255], [0, 1]), flat([0, 255], [0, 2]))
+    scores = control_scores(BUILT_IN, flat([0, 255], [0, 1]), flat([0, 255], [0, 2]))
     assert scores["baseline_mse"] == pytest.approx(0.25)
     assert scores["class_mean_mse"] == pytest.approx(0.125)
 

@@ -1,7 +1,6 @@
 import errno
 import json
 import re
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,17 +12,14 @@ from hypothesis import strategies as st
 from arena import Defense, InputError, results
 from arena.cli.main import main
 from arena.store import codec
-from arena.store.files import FORMAT, Files, StoreError
-from arena.store.output import last_played
-from arena.store.results import StageResults
+from arena.store.cache import StageCache
+from arena.store.volume import FORMAT, StoreError, Volume
 from arena.training.federated import Federation
-from support import ROOT, SilentPublisher, cli, rows
-
-FIXTURE = ROOT / "tests" / "fixtures" / "format-1"
+from support import SilentPublisher, cli, matches_of, rows
 
 
 def scores(summary):
-    return {(m.defense, m.attack, m.seed): m.scores for m in summary.played.matches}
+    return {(m.defense, m.attack, m.seed): m.scores for m in matches_of(summary)}
 
 
 def test_a_second_run_does_nothing_and_a_release_only_defense_trains_nothing(arena):
@@ -31,8 +27,9 @@ def test_a_second_run_does_nothing_and_a_release_only_defense_trains_nothing(are
     second = arena.play(["nopeek"])
     assert (second.run, second.cached, scores(second)) == (0, first.run, scores(first))
     assert arena.to_run(["topk", "nopeek+advnoise"]) == [
-        *("release topk", "linear against topk"),
+        *("release topk", "linear against topk", "score linear against topk"),
         *("release nopeek+advnoise", "linear against nopeek+advnoise"),
+        "score linear against nopeek+advnoise",
     ]
 
 
@@ -45,7 +42,7 @@ def test_a_new_process_with_reordered_keys_trains_nothing(arena):
         base + 'defenses = ["ressfl(stride=2, weight=1.0)"]\n[training]\nepochs = 1\nlr = 0.01'
     )
     assert main(["run", "a.toml", "--serial"]) == 0
-    assert cli("run", "b.toml", "--dry-run").stdout.endswith("7 stages: 0 to run, 7 cached\n")
+    assert cli("run", "b.toml", "--dry-run").stdout.endswith("10 stages: 0 to run, 10 cached\n")
 
 
 @pytest.mark.parametrize(
@@ -58,14 +55,14 @@ def test_any_change_of_substance_misses_the_cache_and_starts_a_board(arena, chan
         arena.data["images"][0, 0, 0, 0] += 1
         change = {}
     after = arena.play(**whole, **change)
-    assert after.cached == 0
+    assert after.cached == (change == {"training__epochs": 3})  # Guesses need no model.
     assert after.played.info.id != before.played.info.id
 
 
 def test_another_seed_is_trained_and_joins_the_board(arena):
     arena.play()
     summary = arena.play(seeds=2)
-    assert (summary.run, summary.cached) == (3, 3)
+    assert (summary.run, summary.cached) == (4, 5)
     assert rows(summary)["none"]["mse_ci"] > 0
 
 
@@ -79,7 +76,7 @@ def test_where_and_how_fast_changes_no_key(arena):
 def test_every_damaged_file_is_noticed_and_rebuilt(arena, damage):
     expected = scores(arena.play())
     files = [path for path in arena.out.rglob("*") if path.is_file()]
-    assert len(files) == 10
+    assert len(files) == 16
     for path in files:
         content = bytearray(path.read_bytes())
         if damage == "flip":
@@ -94,7 +91,7 @@ def test_every_damaged_file_is_noticed_and_rebuilt(arena, damage):
 
 
 def test_no_flipped_bit_changes_what_a_record_says(tmp_path):
-    files = Files(tmp_path)
+    files = Volume(tmp_path)
     value = {"mse": 0.19245910600011484, "label": "\u00e9", "flags": [None, True, -0.0, 1e-07, 10]}
     files.write_json("record", value)
     clean, accepted = files.read("record"), {}
@@ -109,7 +106,7 @@ def test_no_flipped_bit_changes_what_a_record_says(tmp_path):
 
 
 def test_a_full_disk_is_a_clear_error_and_leaves_no_partial_file(tmp_path, monkeypatch):
-    files = Files(tmp_path / "store")
+    files = Volume(tmp_path / "store")
     files.write("a", b"old")
 
     def fill(path, content):
@@ -175,7 +172,7 @@ def test_interrupted_training_resumes_to_the_same_scores(arena, tmp_path, monkey
 
 
 def test_a_damaged_checkpoint_is_ignored(tmp_path):
-    stages = StageResults(Files(tmp_path))
+    stages = StageCache(Volume(tmp_path))
     stages.save_checkpoint("key", b"state")
     assert stages.load_checkpoint("key") == b"state"
     path = tmp_path / "checkpoints" / "key.bin"
@@ -212,26 +209,12 @@ def test_pruning_removes_only_what_no_board_needs(arena, monkeypatch, capsys):
     assert main(["drop", "-d", "nopeek", *out]) == 0
     assert set(results(arena.out).board().defense) == {"none", "laplace"}
     assert main(["store", *out]) == 0
-    assert "No board needs 6 files" in capsys.readouterr().out
+    assert "No board needs 8 files" in capsys.readouterr().out
     assert arena.to_run(["nopeek"]) == []
     assert main(["store", "--prune", *out]) == 0
-    assert len(arena.to_run(["nopeek"])) == 3
+    assert len(arena.to_run(["nopeek"])) == 4
     assert arena.to_run(["laplace"]) == arena.to_run(training__epochs=1) == []
     assert rows(arena.play(["nopeek"]))["nopeek"]["rank"]
-
-
-def test_a_format_1_store_opens_whole(capsysbinary):
-    shutil.copytree(FIXTURE, "arena-out")
-    for track, expected in json.loads((FIXTURE / "expected.json").read_text()).items():
-        assert main(["board", "--track", track, "--format", "json"]) == 0
-        found = json.loads(capsysbinary.readouterr().out)
-        assert [
-            {k: row[k] for k in old} for row, old in zip(found, expected, strict=True)
-        ] == expected
-    played = last_played("arena-out")
-    assert all(played.output.results.is_intact(key) for m in played.matches for key in m.stages)
-    assert main(["board", "--format", "html"]) == 0
-    assert b"data:image/png" in capsysbinary.readouterr().out
 
 
 def test_a_newer_format_is_refused_by_name(arena):

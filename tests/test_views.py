@@ -15,8 +15,8 @@ from arena import (
     Preparation,
     audit,
 )
-from arena.stages.execution import workbench
-from support import last_release, rows
+from arena.stages.stage import Workbench
+from support import last_lineup, last_release, matches_of, rows
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Asker(Attack):
 
 
 def test_queries_stop_at_the_budget(arena):
-    within, over = sorted(arena.play([], [Asker(30), Asker(31)]).played.matches, key=str)
+    within, over = sorted(matches_of(arena.play([], [Asker(30), Asker(31)])), key=str)
     assert (within.status, within.flags) == ("done", ["labels_only"])
     assert over.status == "failed"
     assert "budget of 30 queries" in over.error
@@ -57,14 +57,14 @@ class LazyOffset(Defense):
 def test_queries_pass_through_the_very_copy_whose_accuracy_is_shown(arena, defense):
     tournament = arena.prepare([defense()], ["brepmi"], training__epochs=6)
     board = rows(tournament.play(serial=True), "classes")
-    bench = workbench(tournament.graph.setting.splits, tournament.output.results)
-    view, _ = tournament.graph.pairings[-1].stage.attackers_view(bench)
+    bench = Workbench(tournament.plan.setting.splits, tournament.output.results)
+    view, _ = tournament.plan.pairings[-1].stage.attempt.attackers_view(bench)
     test = bench.images("test")
     right = (view.classify(test.floats()) == test.labels).double().mean()
     assert right == board[defense.__name__]["accuracy"] < board["none"]["accuracy"]
-    release = tournament.graph.pairings[-1].release
+    release = last_lineup(tournament).release
     again = release.victim(bench).send(release.victims(bench).floats())
-    torch.testing.assert_close(again, bench.result_of(release).tensors["activations"])
+    torch.testing.assert_close(again, bench.tensors(release)["activations"])
     assert "bypassed" not in board[defense.__name__]["flags"]
 
 

@@ -88,8 +88,9 @@ def test_the_students_walk_beside_her_own_attacks_and_defenses(installed):
     assert "channel_drop: ok" in output
     smoke, sweep, _ = re.findall(r"^\d+ stages: (\d+) run, \d+ cached, 0 failed$", output, re.M)
     assert int(smoke) > 100
-    # For each strength: its release, the activation attacks, and brepmi, which queries through it.
-    assert int(sweep) == 2 * (1 + 8 + 1)
+    # For each strength: its release, the activation attacks, and brepmi, which queries through it,
+    # each with its scoring.
+    assert int(sweep) == 2 * (1 + 2 * (8 + 1))
     board = json.loads(installed.shell("arena board --format json"))
     assert all(row["rank"] for row in board)
     names = [row["defense"] for row in board]
@@ -117,4 +118,4 @@ def test_an_installed_package_brings_its_defense(installed):
     installed.install(ROOT / "examples" / "arena-quantize")
     output = installed.shell("arena run smoke -a linear -d 'quantize(step=2)'")
     assert "quantize(step=2.0)" in output
-    assert output.endswith("6 stages: 6 run, 0 cached, 0 failed\n")
+    assert output.endswith("9 stages: 9 run, 0 cached, 0 failed\n")

@@ -4,14 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
+from arena.contracts.images import Images
 from arena.leaderboards.pages import render
 from arena.leaderboards.pictures import png_uri
-from arena.leaderboards.tracks import FLAGS
-from arena.leaderboards.wording import Table, number
-from arena.scoring.reconstruction import Outcome
+from arena.leaderboards.wording import FLAGS, Table, number
+from arena.scoring.reconstructions import control_scores, measure, pictures
+from arena.store.sheets import Column
+from arena.tracks.activations import sheet
+from arena.tracks.activations.attempt import Answer
 
 LEAKS, NOT_RECOVERED, INCOMPLETE = "leaks", "not recovered by these attacks", "incomplete"
 MSE_SHARE, SSIM_GAIN = 0.8, 0.2
+_MEASURES = {name: sheet.BUILT_IN[name] for name in ("mse", "ssim", "psnr")}
 _SCORES = ("mse", "ssim", "psnr", "baseline_mse", "baseline_ssim", "baseline_psnr")
 
 
@@ -23,6 +29,27 @@ def shows_leak(scores: dict[str, float]) -> bool:
     )
 
 
+@dataclass(frozen=True)
+class Recovery:
+    """What one attack recovered."""
+
+    scores: dict[str, float]
+    flags: list[str]
+    pictures: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, answer: Answer, auxiliary: Images, victims: Images) -> "Recovery":
+        images, originals = answer.reconstructions, victims.floats()
+        scores = {name: measure(s, images, originals).summary for name, s in _MEASURES.items()}
+        scores |= control_scores(_MEASURES, auxiliary, victims)
+        return cls(scores, answer.flags, pictures(images, originals))
+
+
+def _number(name: str, value: float | None) -> str:
+    score = _MEASURES.get(name)
+    return number(sheet.column_of(name, score) if score else Column(name=name), value)
+
+
 @dataclass
 class Finding:
     cut: str
@@ -30,18 +57,18 @@ class Finding:
     defense: str
     accuracy: float | None = None
     agreement: float | None = None
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    recoveries: dict[str, Recovery] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
 
     @property
     def strongest(self) -> str | None:
         def strength(name: str) -> tuple[bool, float]:
-            return not shows_leak(self.outcomes[name].scores), self.outcomes[name].scores["mse"]
+            return not shows_leak(self.recoveries[name].scores), self.recoveries[name].scores["mse"]
 
-        return min(self.outcomes, key=strength, default=None)
+        return min(self.recoveries, key=strength, default=None)
 
     def row(self) -> dict[str, Any]:
-        best = self.outcomes[self.strongest] if self.strongest else None
+        best = self.recoveries[self.strongest] if self.strongest else None
         leaks = best is not None and shows_leak(best.scores)
         return {
             "cut": self.cut,
@@ -65,15 +92,15 @@ def table(rows: Sequence[dict[str, Any]]) -> Table:
             f"{row['cut']} ({'×'.join(map(str, row['shape']))})",
             row["defense"],
             row["verdict"],
-            *(number(name, row[name]) for name in ("mse", "ssim", "psnr", *shares)),
+            *(_number(name, row[name]) for name in ("mse", "ssim", "psnr", *shares)),
             row["attack"] or "",
             ", ".join(row["flags"]),
         ]
         for row in rows
     ]
     notes = [
-        f"Guessing the mean image scores MSE {number('mse', row['baseline_mse'])} and SSIM "
-        f"{number('ssim', row['baseline_ssim'])}. A cut leaks if an attack gets below "
+        f"Guessing the mean image scores MSE {_number('mse', row['baseline_mse'])} and SSIM "
+        f"{_number('ssim', row['baseline_ssim'])}. A cut leaks if an attack gets below "
         f"{MSE_SHARE:.0%} of that MSE or {SSIM_GAIN} above that SSIM."
         for row in [row for row in rows if row["attack"]][:1]
     ]
@@ -81,7 +108,9 @@ def table(rows: Sequence[dict[str, Any]]) -> Table:
     if "agreement" in shares:
         notes.append("Agreement: how often the top output is the same as without the defense.")
     present = {flag for row in rows for flag in row["flags"]}
-    notes += [f"{flag}: {meaning}." for flag, meaning in FLAGS.items() if flag in present]
+    notes += [
+        f"{flag}: {meaning}." for flag, meaning in (FLAGS | sheet.FLAGS).items() if flag in present
+    ]
     notes += [f"{row['cut']}, {row['defense']}: {e}" for row in rows for e in row["errors"]]
     headings = ["Cut", "Defense", "Verdict", "MSE", "SSIM", "PSNR", *map(str.title, shares)]
     numeric = [False] * 3 + [True] * (3 + len(shares)) + [False] * 2
@@ -92,22 +121,20 @@ def page(findings: Sequence[Finding], subtitle: str) -> str:
     details = []
     for finding in findings:
         if finding.strongest:
-            pictures = {
-                k: v.cpu().numpy() for k, v in finding.outcomes[finding.strongest].pictures.items()
+            arrays = {
+                k: v.cpu().numpy()
+                for k, v in finding.recoveries[finding.strongest].pictures.items()
             }
-            shown = 6 if pictures["originals"].shape[-1] > 96 else None
+            shown = 6 if arrays["originals"].shape[-1] > 96 else None
             strips = {
                 name: png_uri(
-                    [
-                        pictures[f"{prefix}{side}"][:shown]
-                        for side in ("originals", "reconstructions")
-                    ]
+                    [arrays[f"{prefix}{side}"][:shown] for side in ("originals", "reconstructions")]
                 )
                 for name, prefix in (("worst", "worst_"), ("first", ""))
             }
             scores = [
                 f"{name}: MSE {o.scores['mse']:.4f}, SSIM {o.scores['ssim']:.3f}"
-                for name, o in finding.outcomes.items()
+                for name, o in finding.recoveries.items()
             ]
             details.append(finding.row() | strips | {"attacks": scores})
     rows = [finding.row() for finding in findings]

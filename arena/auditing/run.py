@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from arena.auditing import findings
 from arena.auditing.cuts import Subject
-from arena.auditing.findings import Finding
+from arena.auditing.findings import Finding, Recovery
 from arena.auditing.weights import load_weights
-from arena.contracts.attack import Attack, view_of
+from arena.contracts.attack import Attack
 from arena.contracts.context import Context, Monitor
 from arena.contracts.defense import Defense, overrides, parts, shapes_training
 from arena.contracts.images import Images
@@ -28,12 +28,14 @@ from arena.errors import InputError, explain, require
 from arena.leaderboards.formats import as_json
 from arena.notices import duration, notice
 from arena.plugins.entrants import Entrant, resolve
-from arena.plugins.files import load_file
-from arena.scoring.reconstruction import intercept, reconstruct
+from arena.plugins.importing import load_file
 from arena.seeding import stream
 from arena.store.atomic import replacing
 from arena.store.output import DEFAULT_OUT, Output
+from arena.tracks.activations.attempt import Attempt
+from arena.tracks.catalogue import view_of
 from arena.training.deployment import Deployed, accuracy, equip, in_batches
+from arena.training.interception import intercept
 
 if TYPE_CHECKING:
     import pandas
@@ -76,7 +78,7 @@ class _Bench:
             with stream("audit", "victim"):
                 victim = self._equip(model, defense.plugin, self.victims)
                 self._measure_utility(finding, victim)
-                sent = intercept(victim.send, self.victims)
+                sent = intercept(victim.send, self.victims.floats())
         except (Exception, SystemExit) as error:
             finding.errors["The defense"] = explain(error)
             return finding
@@ -87,15 +89,13 @@ class _Bench:
             try:
                 with stream("audit", "attacker"):
                     own_copy = self._equip(model, defense.plugin, self.auxiliary).send
-                    finding.outcomes[attack.label] = reconstruct(
-                        attack.plugin,
-                        sent,
-                        own_copy,
-                        lambda: victim.send,
-                        self.auxiliary,
-                        self.victims,
-                        ctx,
-                    )
+                    answer = Attempt(
+                        attack=attack.plugin,
+                        auxiliary=self.auxiliary,
+                        victims=self.victims,
+                        ctx=ctx,
+                    ).run(sent, own_copy, lambda: victim.send)
+                finding.recoveries[attack.label] = Recovery.of(answer, self.auxiliary, self.victims)
             except (Exception, SystemExit) as error:
                 finding.errors[attack.label] = explain(error)
         return finding

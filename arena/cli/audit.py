@@ -12,7 +12,7 @@ from arena.auditing.findings import table
 from arena.auditing.run import REPORT, audit
 from arena.errors import InputError, explain, require, unknown
 from arena.leaderboards.formats import print_table
-from arena.plugins.files import load_file
+from arena.plugins.importing import load_file
 
 
 def _function(reference: str) -> Any:

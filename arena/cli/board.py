@@ -6,14 +6,14 @@ from argparse import Namespace
 from arena.errors import require
 from arena.leaderboards import formats
 from arena.leaderboards.frames import choose
-from arena.leaderboards.ranking import rank_all
+from arena.leaderboards.ranking import boards_of
 from arena.leaderboards.wording import board_table, match_table
 from arena.store.output import last_played
 
 
 def main(arguments: Namespace) -> int:
-    played = last_played(arguments.out)
-    boards = rank_all(played.info, played.matches)
+    played = last_played(arguments.out, arguments.board)
+    boards = boards_of(played)
     first = choose(boards, arguments.track)
     boards = [first] if arguments.track else boards
     table = match_table if arguments.matches else board_table

@@ -6,7 +6,7 @@ from pathlib import Path
 from arena.checking import candidates, faults
 from arena.contracts.attack import Attack
 from arena.contracts.defense import Defense
-from arena.plugins.files import load_file
+from arena.plugins.importing import load_file
 
 
 def main(arguments: Namespace) -> int:

@@ -3,11 +3,12 @@
 from argparse import Namespace
 from pathlib import Path
 
+from arena.cli.reference import reference_page, signature
 from arena.config.loading import PRESETS, preset_names
-from arena.contracts.attack import Attack, track_of
-from arena.plugins.files import load_file
-from arena.plugins.reference import reference_page, signature, summary_of
-from arena.plugins.registry import KINDS, registered
+from arena.contracts.attack import Attack
+from arena.plugins.importing import load_file
+from arena.plugins.registry import KINDS, registered, summary_of
+from arena.tracks.catalogue import track_of
 
 
 def main(arguments: Namespace) -> int:
@@ -20,7 +21,7 @@ def main(arguments: Namespace) -> int:
         print(f"{word.capitalize()}s")
         plugins: dict[str, type] = registered(kind)
         for name, plugin in plugins.items():
-            track = f"[{track_of(plugin)}] " if issubclass(plugin, Attack) else ""
+            track = f"[{track_of(plugin).name}] " if issubclass(plugin, Attack) else ""
             print(f"  {signature(name, plugin)}\n      {track}{summary_of(plugin)}")
         print()
     print("Presets")

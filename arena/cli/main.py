@@ -52,7 +52,8 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--dry-run", action="store_true", help="list the stages and what is cached")
 
     board = command("board", "Show the board of the protocol last run.")
-    board.add_argument("--track", choices=["activations", "classes"])
+    board.add_argument("--board", metavar="ID", help="show this earlier board instead")
+    board.add_argument("--track", metavar="NAME", help="one track, such as activations or classes")
     board.add_argument("--matches", action="store_true", help="a row per defense, attack and seed")
     formats = ["table", "json", "csv", "markdown", "latex", "html"]
     board.add_argument("--format", choices=formats, default="table")
@@ -61,12 +62,12 @@ def _parser() -> argparse.ArgumentParser:
     ui.add_argument("--port", type=int, help="the port to listen on (any free one)")
     ui.add_argument("--no-browser", action="store_true", help="only print the link")
 
-    listing = command("list", "List the defenses, attacks, models, data sets and presets.", None)
+    listing = command("list", "List the plugins of every kind, and the presets.", None)
     listing.add_argument("--markdown", action="store_true", help="write a full reference page")
     plugins(listing)
 
     new = command("new", "Write a working plugin file, NAME.py, to start from.", None)
-    new.add_argument("kind", choices=["defense", "attack"])
+    new.add_argument("kind", choices=["defense", "attack", "score"])
     new.add_argument("name", metavar="NAME")
 
     check = command("check", "Try the plugins of a file in seconds, and say what to fix.", None)

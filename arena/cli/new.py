@@ -6,10 +6,8 @@ from argparse import Namespace
 from pathlib import Path
 from string import Template
 
-from arena.contracts.attack import Attack
-from arena.contracts.defense import Defense
 from arena.errors import require
-from arena.plugins.registry import registered
+from arena.plugins.registry import KINDS, registered
 
 TEMPLATES = Path(__file__).parents[1] / "templates"
 
@@ -23,7 +21,7 @@ def main(arguments: Namespace) -> int:
     stem = name.replace("-", "_")
     path = Path(f"{stem}.py")
     require(not path.exists(), f"{path} exists already, and is left as it is")
-    taken = registered(Defense) if kind == "defense" else registered(Attack)
+    taken: dict[str, type] = registered(next(k for k, word in KINDS.items() if word == kind))
     require(name not in taken, f"There is a {kind} called {name} already")
     require(
         not importlib.util.find_spec(stem),
@@ -33,7 +31,6 @@ def main(arguments: Namespace) -> int:
     title = stem.title().replace("_", "").removesuffix(kind.title()) or "My"
     with path.open("x", encoding="utf-8") as file:
         file.write(template.substitute(name=name, title=title + kind.title(), file=path))
-    print(
-        f"Wrote {path}. Next:\n  arena check {path}\n  arena run --plugin {path} -{kind[0]} {name}"
-    )
+    use = f"--set 'scores=[\"{name}\"]'" if kind == "score" else f"-{kind[0]} {name}"
+    print(f"Wrote {path}. Next:\n  arena check {path}\n  arena run --plugin {path} {use}")
     return 0

@@ -7,11 +7,11 @@ from argparse import Namespace
 from pathlib import Path
 
 from arena.config.loading import parse_override
-from arena.config.resolution import Choices
 from arena.leaderboards.formats import print_table
-from arena.leaderboards.ranking import rank_all
+from arena.leaderboards.ranking import boards_of
 from arena.leaderboards.report import REPORT
 from arena.leaderboards.wording import board_table, one_line
+from arena.planning.resolution import Choices
 from arena.play import Tournament
 from arena.store.output import DEFAULT_OUT
 
@@ -26,14 +26,16 @@ def main(arguments: Namespace) -> int:
     )
     tournament = Tournament(arguments.protocol, settings, choices, arguments.out)
     if arguments.dry_run:
-        stages, cached = tournament.graph.stages, tournament.cached()
+        stages, cached = tournament.plan.stages, tournament.plan.cached
         for key, stage in stages.items():
             state = "cached" if key in cached else "to run"
             print(f"{state}  {stage.kind:7}  {one_line(stage.label)}")
+        if tournament.plan.may_grow:
+            print("More stages may follow, as the results of these decide")
         print(f"{len(stages)} stages: {len(stages) - len(cached)} to run, {len(cached)} cached")
         return 0
     summary = tournament.play(arguments.address, arguments.serial)
-    for board in rank_all(summary.played.info, summary.played.matches):
+    for board in boards_of(summary.played):
         print_table(board_table(board))
     out = "" if arguments.out == DEFAULT_OUT else f" --out {shlex.quote(arguments.out)}"
     print(f"Report: {tournament.output.folder / REPORT}")

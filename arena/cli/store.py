@@ -13,10 +13,10 @@ def main(arguments: Namespace) -> int:
     spare = unneeded(output)
     if arguments.prune:
         for name in spare:
-            output.files.remove(name)
+            output.volume.remove(name)
     used = sizes(output)
     parts = ", ".join(f"{folder} {decimal(size)}" for folder, size in used.items())
-    print(f"{output.files}: {decimal(sum(used.values()))} ({parts})")
+    print(f"{output.volume}: {decimal(sum(used.values()))} ({parts})")
     amount = f"{len(spare)} files, {decimal(sum(spare.values()))}"
     print(
         f"Removed {amount}" if arguments.prune else f"No board needs {amount}; --prune removes them"

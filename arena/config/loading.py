@@ -1,5 +1,6 @@
 """Reading a protocol from a preset or a file, with overrides."""
 
+import re
 import tomllib
 import typing
 from collections.abc import Mapping
@@ -30,8 +31,13 @@ def parse_override(text: str) -> tuple[str, Any]:
     return key, None if value == "none" else value
 
 
-def load_protocol(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Protocol:
-    table = _read(source, Path(), ())
+def load_protocol(
+    source: str | Path,
+    overrides: Mapping[str, Any] | None = None,
+    shadowed: Mapping[str, str] | None = None,
+) -> Protocol:
+    """`shadowed` gives the other name of each built-in whose own a user's plugin has taken."""
+    table = _read(source, Path(), (), shadowed or {})
     for key, value in (overrides or {}).items():
         for word in reversed(key.split(".")):
             value = {word: value}
@@ -42,7 +48,9 @@ def load_protocol(source: str | Path, overrides: Mapping[str, Any] | None = None
         raise InputError(_explain(error)) from error
 
 
-def _read(source: str | Path, folder: Path, above: tuple[Path, ...]) -> dict[str, Any]:
+def _read(
+    source: str | Path, folder: Path, above: tuple[Path, ...], shadowed: Mapping[str, str]
+) -> dict[str, Any]:
     is_preset = source in preset_names()
     path = PRESETS / f"{source}.toml" if is_preset else folder / Path(source).expanduser()
     if not path.is_file():
@@ -56,11 +64,22 @@ def _read(source: str | Path, folder: Path, above: tuple[Path, ...]) -> dict[str
     except (tomllib.TOMLDecodeError, OSError) as error:
         raise InputError(f"Cannot read {path}: {error}") from error
     table.setdefault("name", path.stem)
-    if not is_preset:
+    if is_preset:
+        _keep_built_ins(table, shadowed)
+    else:
         _anchor_paths(table, path.parent.absolute())
     if (base := table.pop("extends", None)) is None:
         return table
-    return _merged(_read(str(base), path.parent, (*above, path.resolve())), table)
+    return _merged(_read(str(base), path.parent, (*above, path.resolve()), shadowed), table)
+
+
+def _keep_built_ins(preset: dict[str, Any], shadowed: Mapping[str, str]) -> None:
+    def respelt(spec: str) -> str:
+        return re.sub(r"(?<![^+])\w+", lambda name: shadowed.get(name[0], name[0]), spec)
+
+    for key in preset.keys() & {"defenses", "attacks"}:
+        preset[key] = list(map(respelt, preset[key]))
+    preset["defaults"] = {respelt(name): own for name, own in preset.get("defaults", {}).items()}
 
 
 def _anchor_paths(table: dict[str, Any], folder: Path) -> None:

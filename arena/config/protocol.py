@@ -56,6 +56,8 @@ class TrainingSection(Section):
 class ActivationsSection(Section):
     images: Count = 256
     epochs: list[Count] = []
+    doublings: Annotated[int, Field(ge=0, le=20)] = 0
+    rank_by: str = "mse"
 
 
 class GanSection(Section):
@@ -109,6 +111,7 @@ class Protocol(Section):
     note: str = ""
     defenses: list[str] = []
     attacks: list[str] = []
+    scores: list[str] = []
     plugins: list[str] = []
     skip_uninstalled: bool = False
     seeds: Count = 1

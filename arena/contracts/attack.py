@@ -1,13 +1,12 @@
 """The attack contract."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from arena.contracts.context import Context
-from arena.contracts.views import ActivationView, ArchitectureView, ClassView, LabelView, PriorView
+from arena.contracts.views import ClassView
 
 
 class Preparation:
@@ -27,22 +26,17 @@ class Attack:
     """How many models a `ClassView` holds."""
     queries = 100_000
     """What a `LabelView` answers for each image that is to be returned."""
+    budget_parameter: str | None = None
+    """The field that buys more effort, such as "steps". The arena may double it."""
 
     def needs(self) -> Mapping[str, Preparation]:
         """Groundwork whose results appear in `ctx.prepared` under the same names."""
         return {}
 
+    def unopposed(self) -> "Attack":
+        """An attack that does the same where `encode` is just `client`, and shares its stage."""
+        return self
+
     def run(self, view: Any, ctx: Context) -> Tensor:
         """Return an image in [0, 1] for each of the view's `activations` or `labels`."""
         raise NotImplementedError
-
-
-def view_of(attack: type[Attack]) -> type:
-    # By name, so that postponed annotations and TYPE_CHECKING imports work too.
-    annotation = str(list(inspect.signature(attack.run).parameters.values())[1].annotation)
-    special = (ClassView, LabelView, PriorView, ArchitectureView)
-    return next((view for view in special if view.__name__ in annotation), ActivationView)
-
-
-def track_of(attack: type[Attack]) -> str:
-    return "classes" if view_of(attack) in (ClassView, LabelView) else "activations"

@@ -2,12 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
 from arena.seeding import random_state, set_random_state
 from arena.state import capture, restore
+
+
+class LoopState(TypedDict):
+    steps_done: int
+    state: tuple[str, Any]
+    curves: dict[str, list[float]]
+    random: dict[str, Any]
+
+
+Loops = dict[str, LoopState]
+"""How far each of a stage's loops has come."""
 
 
 class Monitor:
@@ -19,11 +30,11 @@ class Monitor:
     def checkpoint_due(self) -> bool:
         return False
 
-    def save(self, checkpoint: dict[str, Any]) -> None:
+    def save(self, checkpoint: Loops) -> None:
         """Keep a checkpoint in place of the last one."""
 
-    def load(self) -> dict[str, Any] | None:
-        return None
+    def load(self) -> Loops:
+        return {}
 
 
 class Context:
@@ -39,52 +50,61 @@ class Context:
         self.prepared = prepared or {}
         self.curves: dict[str, list[float]] = defaultdict(list)
         self._monitor = monitor or Monitor()
-        self._checkpoint = self._monitor.load()
-        self._loops = 0
+        self._loops = self._monitor.load()
+        self._earlier: Loops = {}
+        self._attempt, self._started = "", 0
         self._looping = False
 
     def log(self, name: str, value: torch.Tensor | float) -> None:
-        """Add a point to a curve. A falling curve named `objective` shows convergence."""
+        """Add a point to a curve. One named `objective` that is still falling earns a warning."""
         self.curves[name].append(float(value.detach() if torch.is_tensor(value) else value))
 
     def repeat(self, count: int, **state: Any) -> Iterator[int]:
         """Like `range(count)`, but it reports progress and resumes after an interruption.
 
         `state` names everything the loop changes: modules, optimizers, tensors updated in
-        place, and lists or dicts of these. A loop that names nothing starts over.
+        place, and lists or dicts of these. A loop that names nothing starts over. When a doubled
+        budget makes `count` larger, the loop goes on from the step at which it ended before.
         """
         if self._looping:  # An inner loop is part of one step of the outer one.
             yield from range(count)
             return
-        self._loops += 1
-        self._looping = True
+        self._started += 1
+        loop, self._looping = f"{self._attempt}{self._started}", True
         try:
-            for step in range(self._resume(state), count):
+            for step in range(self._resume(loop, count, state), count):
                 yield step
                 self._monitor.progress((step + 1) / count)
-                # An earlier loop that is being replayed must not replace a later checkpoint.
-                if state and self._checkpoint is None and self._monitor.checkpoint_due():
-                    self._save(step + 1, state)
+                due = bool(state) and self._monitor.checkpoint_due()
+                if due or (state and step + 1 == count):
+                    self._loops[loop] = LoopState(
+                        steps_done=step + 1,
+                        state=capture(state),
+                        curves={name: list(curve) for name, curve in self.curves.items()},
+                        random=random_state(),
+                    )
+                if due:
+                    self._monitor.save(self._loops)
         finally:
             self._looping = False
 
-    def _save(self, steps_done: int, state: dict[str, Any]) -> None:
-        self._monitor.save(
-            {
-                "loop": self._loops,
-                "steps_done": steps_done,
-                "state": capture(state),
-                "curves": dict(self.curves),
-                "random": random_state(),
-            }
-        )
-
-    def _resume(self, state: dict[str, Any]) -> int:
-        saved = self._checkpoint
-        if saved is None or saved["loop"] != self._loops:
+    def _resume(self, loop: str, count: int, state: dict[str, Any]) -> int:
+        saved = self._loops.get(loop)
+        # A loop that is no longer than before does not hold the budget, so it starts afresh.
+        if saved is None and loop in self._earlier and self._earlier[loop]["steps_done"] < count:
+            saved = self._earlier[loop]
+        if saved is None:
             return 0
-        self._checkpoint = None
         restore(state, saved["state"], self.device)
-        self.curves = defaultdict(list, saved["curves"])
+        self.curves = defaultdict(list, {name: list(c) for name, c in saved["curves"].items()})
         set_random_state(saved["random"])
-        return int(saved["steps_done"])
+        return saved["steps_done"]
+
+
+def begin_attempt(ctx: Context, name: str, earlier: Loops) -> None:
+    """Give one run of an attack its own curves and loops, which go on from the `earlier` ones."""
+    ctx.curves, ctx._attempt, ctx._started, ctx._earlier = defaultdict(list), name, 0, earlier
+
+
+def loops_of(ctx: Context) -> Loops:
+    return ctx._loops

@@ -13,7 +13,7 @@ from torch import Tensor
 from arena.contracts.dataset import Dataset
 from arena.data.arrays import read_arrays, read_datasets, read_npz
 from arena.data.collection import Collection, Geometry
-from arena.data.files import read_listing
+from arena.data.decoding import read_listing
 from arena.data.folders import Listing, list_folder
 from arena.errors import InputError, explain, require, unknown
 from arena.plugins.registry import registered

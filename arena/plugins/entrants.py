@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import typing
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -14,7 +14,7 @@ from arena.contracts.defense import Defense, Sum, parts
 from arena.errors import InputError, explain, require, unknown
 from arena.hashing import digest
 from arena.plugins import registry, spec
-from arena.plugins.identity import identify, label, literal, parameters
+from arena.plugins.identity import code_of, identify, label, literal, off_default, parameters
 
 T = TypeVar("T")
 Defaults = Mapping[str, Mapping[str, Any]]
@@ -29,6 +29,20 @@ class Entrant(Generic[T]):
     family: str
     version: str
     parameters: dict[str, str]
+    code: dict[str, str]
+    """The source hash of each plugin and module that it rests on."""
+    spec: str | None
+    """With the protocol's defaults written out; None if it came as an object."""
+    members: Sequence["_Member"]
+
+
+@dataclass(frozen=True)
+class _Member:
+    plugin: Any
+    shown: Collection[str]
+    """The parameters in its label."""
+    given: Collection[str] | None
+    """Those that a SPEC or the protocol gave."""
 
 
 def instantiate(plugin: type[T], arguments: Mapping[str, Any]) -> T:
@@ -77,35 +91,61 @@ def resolve(kind: type[T], items: Iterable[str | T], defaults: Defaults) -> list
     return list(entrants.values())
 
 
-def _members(kind: type, item: Any, defaults: Defaults) -> Iterator[list[tuple[Any, str]]]:
+def _members(kind: type, item: Any, defaults: Defaults) -> Iterator[list[_Member]]:
     what = registry.KINDS[kind]
     if not isinstance(item, str):
         require(isinstance(item, kind), f"{item!r} is neither a SPEC nor a {what} instance")
-        members = parts(item) if kind is Defense else (item,)
-        for member in members:
+        objects = parts(item) if kind is Defense else (item,)
+        for member in objects:
             registry.kind_of(type(member))
-        yield [(member, label(member)) for member in members]
+        yield [_Member(member, off_default(member), None) for member in objects]
         return
     known: dict[str, type] = registry.registered(kind)
     for terms in spec.expand(item, known, what):
-        built: list[Any] = [
-            instantiate(known[name], {**defaults.get(name, {}), **a}) for name, a in terms
-        ]
-        yield [(plugin, label(plugin, a)) for plugin, (_, a) in zip(built, terms, strict=True)]
+        members = []
+        for name, typed in terms:
+            given = {**defaults.get(name, {}), **typed}
+            members.append(_Member(instantiate(known[name], given), typed, given))
+        yield members
 
 
-def _entrant(members: list[tuple[Any, str]]) -> Entrant[Any]:
-    plugins = [plugin for plugin, _ in members]
+def _prefixes(names: Sequence[str]) -> list[str]:
+    return [f"{name}." for name in names] if len(names) > 1 else [""]
+
+
+def _entrant(members: Sequence[_Member]) -> Entrant[Any]:
+    plugins = [member.plugin for member in members]
     names = [registry.name_of(type(plugin)) for plugin in plugins]
-    prefixes = [f"{name}." for name in names] if len(names) > 1 else [""]
+    typed = members[0].given is not None
     return Entrant(
         plugin=plugins[0] if len(plugins) == 1 else Sum(plugins),
-        label="+".join(text for _, text in members),
+        label="+".join(label(member.plugin, member.shown) for member in members),
         family="+".join(names),
         version=digest(names, [identify(plugin) for plugin in plugins]),
         parameters={
             prefix + key: literal(value)
-            for prefix, plugin in zip(prefixes, plugins, strict=True)
+            for prefix, plugin in zip(_prefixes(names), plugins, strict=True)
             for key, value in parameters(plugin).items()
         },
+        code={name: version for plugin in plugins for name, version in code_of(plugin).items()},
+        spec="+".join(label(m.plugin, m.given) for m in members) if typed else None,
+        members=members,
     )
+
+
+def respelt(entrant: Entrant[T], keys: Collection[str]) -> Entrant[T]:
+    """The same entrant, with these of its `parameters` in its label too."""
+    fields = {key.rpartition(".")[2] for key in keys}
+    return _entrant([dataclasses.replace(m, shown={*m.shown, *fields}) for m in entrant.members])
+
+
+def revived(kind: type[T], names: Sequence[str], literals: Mapping[str, str]) -> Entrant[T]:
+    """The entrant that these plugins make today with the `parameters` of an earlier one."""
+    terms = [
+        ", ".join(
+            f"{k.removeprefix(prefix)}={v}" for k, v in literals.items() if k.startswith(prefix)
+        )
+        for prefix in _prefixes(names)
+    ]
+    text = "+".join(f"{name}({term})" for name, term in zip(names, terms, strict=True))
+    return resolve(kind, [text], {})[0]

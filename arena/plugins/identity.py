@@ -2,23 +2,27 @@
 
 import dataclasses
 import functools
+import importlib
+import json
 import sys
 import time
 import uuid
 from collections.abc import Iterable
-from enum import Enum
-from pathlib import PurePath
-from types import CodeType, FunctionType, ModuleType
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 import arena
-from arena.hashing import checksum, digest
-from arena.plugins.files import is_served, sources_of
-from arena.plugins.registry import name_of
+from arena.hashing import digest
+from arena.plugins.description import Describer, is_interactive
+from arena.plugins.importing import is_served, sources_of
+from arena.plugins.registry import KINDS, name_of
 from arena.plugins.sources import Source
+
+# Edits of built-ins that changed no result, each mapped to the code version that it goes on under.
+_SAME_RESULTS: dict[str, str] = json.loads(
+    Path(__file__).with_name("same_results.json").read_text()
+)
 
 
 def parameters(plugin: Any) -> dict[str, Any]:
@@ -27,16 +31,43 @@ def parameters(plugin: Any) -> dict[str, Any]:
 
 def identify(plugin: Any) -> str:
     """A hash that changes whenever the plugin could behave differently."""
-    kind = type(plugin)
-    return digest(kind.__qualname__, code_version(kind), _describe(vars(plugin), set()))
+    kind, describe = type(plugin), Describer()
+    state = describe(vars(plugin))
+    used = [_module_version(module) for module in sorted(describe.modules)]
+    return digest(kind.__qualname__, code_version(kind), state, *used)
+
+
+def code_name(plugin: type) -> str:
+    kind = next(word for kind, word in KINDS.items() if issubclass(plugin, kind))
+    return f"{kind} {name_of(plugin)}"
+
+
+def code_of(plugin: Any) -> dict[str, str]:
+    """The source hash of its class, and of each module that its parameters come from."""
+    used = {f"module {module}": _module_version(module) for module in _modules_in(vars(plugin))}
+    return {code_name(type(plugin)): code_version(type(plugin))} | used
 
 
 def code_version(plugin: type) -> str:
-    texts = {source.text for source in shipped_sources([plugin], built_in=True).values()}
-    live = [_describe(base, set()) for base in plugin.__mro__ if _is_interactive(base)]
-    if any(_may_be_stale(*item) for item in shipped_sources([plugin]).items()):
+    describe = Describer()
+    live = [describe(base) for base in plugin.__mro__ if is_interactive(base)]
+    own = _class_sources(plugin)
+    if any(_may_be_stale(*item) for item in own.items()):
         live.append(_token(plugin))
-    return digest(sorted(texts), live)
+    live += [_module_version(module) for module in sorted(describe.modules - own.keys())]
+    sources = own | _built_in_sources(plugin)
+    version = digest(sorted({source.text for source in sources.values()}), live)
+    return _SAME_RESULTS.get(version, version)
+
+
+def _module_version(module: str) -> str:
+    sources = _imported_sources(module)
+    edited = [sys.modules[name] for name, s in sources.items() if _may_be_stale(name, s)]
+    # A reload gives a module a new spec, and so a new token.
+    tokens = [
+        vars(one.__spec__ or one).setdefault("arena_token", uuid.uuid4().hex) for one in edited
+    ]
+    return digest(sorted(source.text for source in sources.values()), tokens)
 
 
 def _may_be_stale(module: str, source: Source) -> bool:
@@ -52,95 +83,56 @@ def _token(plugin: type) -> str:
     return uuid.uuid4().hex
 
 
-def shipped_sources(plugins: Iterable[type], built_in: bool = False) -> dict[str, Source]:
-    """The modules behind these plugins that a worker cannot be expected to have."""
+def _modules_in(value: Any) -> list[str]:
+    describe = Describer()
+    describe(value)
+    return sorted(describe.modules)
+
+
+def _imported_sources(module: str) -> dict[str, Source]:
+    with suppress(Exception):  # The stage that needs it will say what is wrong.
+        importlib.import_module(module)
+    return sources_of(module)
+
+
+def _class_sources(plugin: type) -> dict[str, Source]:
     found: dict[str, Source] = {}
-    for module in {base.__module__ for plugin in plugins for base in plugin.__mro__[:-1]}:
+    for module in {base.__module__ for base in plugin.__mro__[:-1]}:
         if not module.startswith("arena."):
             found |= sources_of(module)
-        elif built_in and not module.startswith("arena.contracts"):
-            found |= _built_in_sources(module)
     # A script's classes are described by their code, so that editing the rest redoes nothing.
     found.pop("__main__", None)
     return found
 
 
-_built_in_sources = functools.cache(sources_of)
+@functools.cache
+def _built_in_sources(plugin: type) -> dict[str, Source]:
+    modules = {base.__module__ for base in plugin.__mro__}
+    ours = [m for m in modules if m.startswith("arena.") and not m.startswith("arena.contracts")]
+    return {name: source for module in ours for name, source in sources_of(module).items()}
 
 
-def _is_interactive(value: Any) -> bool:
-    """Defined in a script, a notebook or a function, where no file's text settles its code."""
-    module = sys.modules.get(value.__module__)
-    if value.__module__ in sys.builtin_module_names:
-        return False
-    local = "<locals>" in value.__qualname__
-    return value.__module__ == "__main__" or local or not hasattr(module, "__file__")
+def shipped_sources(plugins: Iterable[Any]) -> dict[str, Source]:
+    """The modules behind these plugins that a worker cannot be expected to have."""
+    found: dict[str, Source] = {}
+    objects = list({id(plugin): plugin for plugin in plugins}.values())
+    for kind in set(map(type, objects)):
+        found |= _class_sources(kind)
+    for module in _modules_in(objects):
+        found |= _imported_sources(module)
+    return found
 
 
-def _describe(value: Any, seen: set[int]) -> Any:
-    """A JSON form of a value, down to the bytecode and the globals of interactive code."""
-    if isinstance(value, bool | int | float | str | None):
-        return value
-    if isinstance(value, bytes | complex | range | slice | Enum | PurePath | torch.dtype):
-        return repr(value)
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu().double().numpy()
-    if isinstance(value, np.ndarray | np.generic):
-        return [value.shape, checksum(value.tobytes())]
-    if isinstance(value, list | tuple):
-        return [_describe(item, seen) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(digest(_describe(item, set(seen))) for item in value)
-    if isinstance(value, ModuleType):
-        return value.__name__
-    if isinstance(value, CodeType):
-        return [value.co_code.hex(), value.co_names, _describe(value.co_consts, seen)]
-    if isinstance(value, dict):
-        return {str(key): _describe(item, seen) for key, item in value.items()}
-    if isinstance(value, staticmethod | classmethod):
-        return _describe(value.__func__, seen)
-    if isinstance(value, property):
-        return _describe(value.fget, seen)
-    if isinstance(value, functools.partial):
-        return _describe([value.func, value.args, value.keywords], seen)
-    return _describe_object(value, seen)
-
-
-def _describe_object(value: Any, seen: set[int]) -> Any:
-    name = getattr(value, "__qualname__", type(value).__qualname__)
-    if id(value) in seen:
-        return name
-    seen = seen | {id(value)}
-    if hasattr(value, "__wrapped__"):
-        return _describe(value.__wrapped__, seen)
-    if not isinstance(value, type | FunctionType):
-        return [name, _describe([type(value), getattr(value, "__dict__", None)], seen)]
-    if not _is_interactive(value):
-        return name
-    if isinstance(value, type):
-        # Dunder values hold bookkeeping, such as line numbers, that does not affect behaviour.
-        return {
-            key: _describe(member, seen)
-            for key, member in vars(value).items()
-            if not key.startswith(("__", "_abc")) or isinstance(member, FunctionType)
-        }
-    used = {n: value.__globals__[n] for n in _names(value.__code__) if n in value.__globals__}
-    cells = [cell.cell_contents for cell in value.__closure__ or ()]
-    return _describe([value.__code__, value.__defaults__, value.__kwdefaults__, used, cells], seen)
-
-
-def _names(code: CodeType) -> set[str]:
-    inner = (_names(const) for const in code.co_consts if isinstance(const, CodeType))
-    return set(code.co_names).union(*inner)
+def off_default(plugin: Any) -> list[str]:
+    defaults = {field.name: field.default for field in dataclasses.fields(plugin)}
+    return [
+        key for key, own in parameters(plugin).items() if literal(own) != literal(defaults[key])
+    ]
 
 
 def label(plugin: Any, shown: Iterable[str] | None = None) -> str:
     """The plugin as a SPEC, with the parameters in `shown`, or else those off their default."""
-    values = parameters(plugin)
-    if shown is None:
-        defaults = {field.name: field.default for field in dataclasses.fields(plugin)}
-        shown = [key for key in values if literal(values[key]) != literal(defaults[key])]
-    listed = set(shown)
+    values, listed = parameters(plugin), set(off_default(plugin) if shown is None else shown)
     arguments = ", ".join(f"{key}={literal(values[key])}" for key in values if key in listed)
     name = name_of(type(plugin))
     return f"{name}({arguments})" if arguments else name
@@ -154,4 +146,4 @@ def literal(value: Any) -> str:
         return repr(value) if value.lower() in ("true", "false", "none") else value
     if isinstance(value, int | float | str | tuple | None):
         return repr(value)
-    return f"<{type(value).__name__} {digest(_describe(value, set()))[:6]}>"
+    return f"<{type(value).__name__} {digest(Describer()(value))[:6]}>"

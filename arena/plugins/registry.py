@@ -13,25 +13,39 @@ from arena.contracts.attack import Attack
 from arena.contracts.dataset import Dataset
 from arena.contracts.defense import Defense
 from arena.contracts.model import Model
+from arena.contracts.score import Score
 from arena.errors import InputError, explain, require, unknown
+from arena.notices import notice
 
 ENTRY_POINT_GROUP = "inversion_arena.plugins"
-KINDS: dict[type, str] = {Defense: "defense", Attack: "attack", Model: "model", Dataset: "data set"}
+KINDS: dict[type, str] = {
+    Defense: "defense",
+    Attack: "attack",
+    Score: "score",
+    Model: "model",
+    Dataset: "data set",
+}
+# Built-ins that came after the first release. A user's plugin may have had the name before them.
+_LATECOMERS = ("refiner",)
+_OURS = "arena."
 
 T = TypeVar("T")
 _plugins: dict[type, dict[str, type]] = {kind: {} for kind in KINDS}
 
 
 def register(name: str) -> Callable[[type[T]], type[T]]:
-    """Make a Defense, Attack, Model or Dataset dataclass available under `name`."""
+    """Make a Defense, Attack, Score, Model or Dataset dataclass available under `name`."""
     require(isinstance(name, str), 'register needs a name: write @register("name")')
     require(name.isprintable() and name == name.strip() != "", f"{name!r} is not a usable name")
 
     def add(plugin: type[T]) -> type[T]:
         kind = kind_of(plugin)
-        if not plugin.__module__.startswith("arena."):
+        if not _is_ours(plugin):
             _import_built_ins()  # So that a clash is reported at the newcomer's line.
         holder = _plugins[kind].get(name)
+        if holder and name in _LATECOMERS and _is_ours(holder) and not _is_ours(plugin):
+            notice(f"Your {name} shadows the built-in one, which presets keep as {_OURS}{name}")
+            _plugins[kind][_OURS + name], holder = holder, None
         # Running a notebook cell again defines the same class anew.
         if holder is not None and _origin(holder) != _origin(plugin):
             raise InputError(f"The {KINDS[kind]} name {name!r} is taken by {_origin(holder)}")
@@ -44,7 +58,9 @@ def register(name: str) -> Callable[[type[T]], type[T]]:
 def kind_of(plugin: type) -> type:
     kind = next((kind for kind in KINDS if issubclass(plugin, kind)), None)
     if kind is None:
-        raise InputError(f"{plugin.__name__} must subclass Defense, Attack, Model or Dataset")
+        raise InputError(
+            f"{plugin.__name__} must subclass Defense, Attack, Score, Model or Dataset"
+        )
     # A subclass inherits dataclass-ness, but without its own decorator it gains no fields.
     annotated = any("ClassVar" not in str(hint) for hint in plugin.__annotations__.values())
     if not dataclasses.is_dataclass(plugin) or (
@@ -54,13 +70,17 @@ def kind_of(plugin: type) -> type:
     return kind
 
 
+def _is_ours(plugin: type) -> bool:
+    return plugin.__module__.startswith(_OURS)
+
+
 def _origin(plugin: type) -> str:
     return f"{plugin.__module__}.{plugin.__qualname__}"
 
 
 @functools.cache
 def _import_built_ins() -> None:
-    for package in ("arena.defenses", "arena.attacks", "arena.models"):
+    for package in ("arena.defenses", "arena.attacks", "arena.scores", "arena.models"):
         for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
             importlib.import_module(f"{package}.{module.name}")
     importlib.import_module("arena.data.named")
@@ -81,6 +101,16 @@ def registered(kind: type[T]) -> dict[str, type[T]]:
     return dict(sorted(_plugins[kind].items()))
 
 
+def built_in(kind: type[T]) -> dict[str, type[T]]:
+    return {name: plugin for name, plugin in registered(kind).items() if _is_ours(plugin)}
+
+
+def shadowed() -> dict[str, str]:
+    """The other name of each built-in whose own a user's plugin has taken."""
+    names = {name for kind in KINDS for name in built_in(kind)}
+    return {name: _OURS + name for name in _LATECOMERS if _OURS + name in names}
+
+
 def lookup(kind: type[T], name: str) -> type[T]:
     known = registered(kind)
     if name not in known:
@@ -94,8 +124,16 @@ def name_of(plugin: Any) -> str:
     return next(names, str(plugin.__name__))
 
 
+def summary_of(plugin: type) -> str:
+    """The first line of its docstring, unless that is the one that @dataclass makes up."""
+    line = (plugin.__doc__ or "").strip().partition("\n")[0]
+    return "" if line.startswith(f"{plugin.__name__}(") else line
+
+
 def forget(modules: Container[str]) -> None:
     """Drop what these modules registered, before they are imported again."""
     for table in _plugins.values():
         for name in [name for name, plugin in table.items() if plugin.__module__ in modules]:
             del table[name]
+            if _OURS + name in table:
+                table[name] = table.pop(_OURS + name)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-BUILT_IN = ("arena.attacks", "arena.defenses", "arena.models")
+BUILT_IN = ("arena.attacks", "arena.defenses", "arena.models", "arena.scores")
 
 
 @dataclass(frozen=True)

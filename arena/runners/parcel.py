@@ -18,18 +18,18 @@ from ray import cloudpickle, tune
 from arena.contracts.images import Images
 from arena.data.splits import Splits
 from arena.errors import InputError, explain
-from arena.plugins.files import provide
 from arena.plugins.identity import shipped_sources
+from arena.plugins.importing import provide
 from arena.plugins.sources import Source
 from arena.runners.installation import installation
 from arena.runners.job import Job
 from arena.stages.execution import Request, execute
-from arena.stages.stage import Kind, Stage
-from arena.store.files import Files
-from arena.store.results import StageResults
+from arena.stages.stage import AnyStage, Kind
+from arena.store.cache import StageCache
+from arena.store.volume import Volume
 
 REPORT_SECONDS = 2.0
-_opened: dict[str, tuple[dict[str, Stage], Splits, StageResults]] = {}
+_opened: dict[str, tuple[dict[str, AnyStage], Splits, StageCache]] = {}
 
 
 @dataclass(frozen=True)
@@ -46,35 +46,32 @@ class Parcel:
     requests: dict[Kind, Request]
 
 
-def pack_parcel(job: Job, requests: dict[Kind, Request]) -> Parcel:
-    stages = job.schedule.open
-    pending, seen = list(stages.values()), set(stages.values())
-    while pending:  # Finished parents travel too, and so must their plugins.
-        new = set(pending.pop().parents) - seen
-        seen |= new
-        pending.extend(new)
-    plugins = {type(plugin) for stage in seen for plugin in stage.plugins}
+def pickled(stages: dict[str, AnyStage]) -> bytes:
     try:
-        pickled = cloudpickle.dumps(stages)
+        return bytes(cloudpickle.dumps(stages))
     except Exception as error:
         message = f"A plugin cannot be sent to Ray's workers ({error}); fix it or run serially"
         raise InputError(message) from error
+
+
+def pack_parcel(job: Job, requests: dict[Kind, Request]) -> Parcel:
+    """It holds the stages known now. Those that the plan adds travel with their trials."""
     return Parcel(
         id=uuid.uuid4().hex,
         installation=installation(),
-        sources=shipped_sources(plugins),
-        stages=np.frombuffer(pickled, np.uint8),
+        sources=shipped_sources(job.plugins),
+        stages=np.frombuffer(pickled(job.schedule.open), np.uint8),
         arrays={
             role: [t.contiguous().numpy() for t in vars(images).values() if t is not None]
             for role, images in job.splits.roles.items()
         },
         splits=dataclasses.replace(job.splits, roles={}),
-        store=job.results.files.portable_location,
+        store=job.results.volume.portable_location,
         requests=requests,
     )
 
 
-def _open(parcel: Parcel) -> tuple[dict[str, Stage], Splits, StageResults]:
+def _open(parcel: Parcel) -> tuple[dict[str, AnyStage], Splits, StageCache]:
     if parcel.id not in _opened:
         _opened.clear()
         provide(parcel.sources)
@@ -83,7 +80,7 @@ def _open(parcel: Parcel) -> tuple[dict[str, Stage], Splits, StageResults]:
         _opened[parcel.id] = (
             cloudpickle.loads(parcel.stages.data),
             dataclasses.replace(parcel.splits, roles=roles),
-            StageResults(Files(parcel.store)),
+            StageCache(Volume(parcel.store)),
         )
     return _opened[parcel.id]
 
@@ -94,6 +91,7 @@ def run_trial(config: dict[str, Any], parcel: Parcel) -> dict[str, Any]:
         return {"failure": f"A worker has arena {installation()}, not {parcel.installation}"}
     try:
         stages, splits, results = _open(parcel)
+        stage = (cloudpickle.loads(config["added"]) if config["added"] else stages)[config["stage"]]
     except Exception as error:
         return {"failure": f"A worker cannot load the plugins: {explain(error)}"}
     last = -REPORT_SECONDS
@@ -105,5 +103,4 @@ def run_trial(config: dict[str, Any], parcel: Parcel) -> dict[str, Any]:
             tune.report({"share": share})
 
     report(0.0)
-    stage = stages[config["stage"]]
     return {"failure": execute(stage, splits, results, parcel.requests[stage.kind], report) or ""}

@@ -11,7 +11,7 @@ from arena.errors import InputError, require
 from arena.runners.installation import installation
 from arena.stages.execution import Request
 from arena.stages.stage import Kind
-from arena.store.files import Files
+from arena.store.volume import Volume
 
 PROBE_SECONDS = 120
 
@@ -34,29 +34,29 @@ def unmet(requests: Mapping[Kind, Request]) -> str | None:
     return None
 
 
-def check_nodes(files: Files) -> None:
+def check_nodes(volume: Volume) -> None:
     """Every node that can run a stage must have this arena and see this store."""
-    location, marker = files.portable_location, f"probes/{uuid.uuid4().hex}"
+    location, marker = volume.portable_location, f"probes/{uuid.uuid4().hex}"
     expected = installation()
 
     # Nested, so that it travels by value to a node that has no arena at all.
     def probe() -> str | None:
         try:
             from arena.runners.installation import installation
-            from arena.store.files import Files
+            from arena.store.volume import Volume
         except ImportError as error:
             return f"cannot import the arena ({error}); install version {expected} there"
         if installation() != expected:
             return f"has arena {installation()}, but this machine has {expected}"
         try:
-            if Files(location).read(marker) is None:
+            if Volume(location).read(marker) is None:
                 return "cannot see the store; set store to a shared folder or an s3:// URI"
-            Files(location).write(marker, b"")
+            Volume(location).write(marker, b"")
         except Exception as error:
             return f"cannot use the store: {error}"
         return None
 
-    files.write(marker, b"")
+    volume.write(marker, b"")
     try:
         task = ray.remote(num_cpus=0, max_retries=0)(probe)
         probes = {
@@ -78,4 +78,4 @@ def check_nodes(files: Files) -> None:
                 raise InputError(f"{node} cannot run a task: {error}") from error
             require(problem is None, f"{node} {problem}")
     finally:
-        files.remove(marker)
+        volume.remove(marker)

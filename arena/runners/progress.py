@@ -13,27 +13,33 @@ from rich.text import Text
 
 from arena.notices import duration
 from arena.runners.schedule import WEIGHT
-from arena.stages.stage import Stage
+from arena.stages.stage import AnyStage
 
-QUIET_SECONDS = 30
+QUIET_SECONDS, NOTABLE_SECONDS = 30, 5
 _SHOWN = 8
 
 
 class Progress:
-    """A line per finished stage; on a terminal also the running ones, redrawn in place."""
+    """A line per finished stage but the brief scorings; on a terminal also the running ones."""
 
-    def __init__(self, stages: Collection[Stage]) -> None:
+    def __init__(self, stages: Collection[AnyStage]) -> None:
         self.slots = 1
-        self.total, self.done = len(stages), 0
-        self.left = Counter(stage.activity for stage in stages)
-        self.weights = {stage.activity: WEIGHT[stage.kind] for stage in stages}
+        self.total = self.done = 0
+        self.left: Counter[str] = Counter()
+        self.weights: dict[str, int] = {}
+        self.add(stages)
         self.took: dict[str, list[float]] = defaultdict(list)
-        self.running: dict[Stage, tuple[float, float]] = {}
+        self.running: dict[AnyStage, tuple[float, float]] = {}
         self.console = Console(stderr=True, soft_wrap=True)
         self.live = Live(
             console=self.console, auto_refresh=False, transient=True, redirect_stdout=False
         )
         self.drawn = self.spoke = time.monotonic()
+
+    def add(self, stages: Collection[AnyStage]) -> None:
+        self.total += len(stages)
+        self.left.update(stage.activity for stage in stages)
+        self.weights |= {stage.activity: WEIGHT[stage.kind] for stage in stages}
 
     def __enter__(self) -> Self:
         if self.console.is_terminal:
@@ -43,7 +49,7 @@ class Progress:
     def __exit__(self, *error: type[BaseException] | BaseException | TracebackType | None) -> None:
         self.live.stop()
 
-    def advanced(self, stage: Stage, share: float) -> None:
+    def advanced(self, stage: AnyStage, share: float) -> None:
         now = time.monotonic()
         self.running[stage] = (self.running.get(stage, (now,))[0], share)
         if self.console.is_terminal and now - self.drawn > 0.25:
@@ -52,7 +58,7 @@ class Progress:
         elif not self.console.is_terminal and now - self.spoke > QUIET_SECONDS:
             self.say(f"{self._summary()}; running {', '.join(self._running())}")
 
-    def settled(self, stage: Stage, error: str | None) -> None:
+    def settled(self, stage: AnyStage, error: str | None) -> None:
         self.done += 1
         self.left[stage.activity] -= 1
         if stage not in self.running:  # It fell with a parent, whose failure has been shown.
@@ -60,11 +66,12 @@ class Progress:
         seconds = time.monotonic() - self.running.pop(stage)[0]
         if error is None:
             self.took[stage.activity].append(seconds)
-            self.say(f"{self._summary()}: {stage.label} ({duration(seconds)})")
+            if stage.kind != "score" or seconds >= NOTABLE_SECONDS or self.done == self.total:
+                self.say(f"{self._summary()}: {stage.label} ({duration(seconds)})")
         else:
             self.say(f"{self._summary()}: {stage.label} FAILED. {error}", "red")
 
-    def retrying(self, stage: Stage, reason: str) -> None:
+    def retrying(self, stage: AnyStage, reason: str) -> None:
         self.running.pop(stage, None)
         self.say(f"Trying {stage.label} again. {reason}", "yellow")
 

@@ -4,48 +4,63 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from arena.stages.stage import Stage
+from arena.stages.stage import AnyStage
 
 # Rough relative lengths, for starting the longest chains first and guessing the time left.
 WEIGHT = {"train": 10, "prepare": 10, "attack": 3, "score": 1}
+_FIRST = (-(2**31), 0)
 
 
 class Schedule:
     def __init__(
-        self, stages: Iterable[Stage], on_settled: Callable[[Stage, str | None], None]
+        self,
+        stages: Iterable[AnyStage],
+        on_settled: Callable[[AnyStage, str | None], Iterable[AnyStage]],
     ) -> None:
-        """`stages` are those still to run, parents first."""
-        self.open = {stage.key: stage for stage in stages}
+        """`stages` are those still to run, parents first. `on_settled` returns any that follow."""
+        self.open: dict[str, AnyStage] = {}
         self.on_settled = on_settled
         self.succeeded = 0
         self.errors: dict[str, str] = {}
-        self._children: dict[str, list[Stage]] = defaultdict(list)
+        self._children: dict[str, list[AnyStage]] = defaultdict(list)
         self._blockers: dict[str, set[str]] = {}
         self._priority: dict[str, tuple[int, int]] = {}
         self._ready: list[tuple[tuple[int, int], str]] = []
-        for position, stage in reversed(list(enumerate(self.open.values()))):
+        self._add(list(stages))
+
+    def _add(self, stages: list[AnyStage]) -> None:
+        self.open |= {stage.key: stage for stage in stages}
+        doomed = []
+        for position, stage in reversed(list(enumerate(stages, len(self._priority)))):
             below = min((self._priority[c.key][0] for c in self._children[stage.key]), default=0)
             self._priority[stage.key] = (below - WEIGHT[stage.kind], position)
             self._blockers[stage.key] = {p.key for p in stage.parents if p.key in self.open}
             for parent in self._blockers[stage.key]:
                 self._children[parent].append(stage)
-            if not self._blockers[stage.key]:
+            if errors := [self.errors[p.key] for p in stage.parents if p.key in self.errors]:
+                doomed.append((stage, errors[0]))
+            elif not self._blockers[stage.key]:
                 self.offer(stage)
+        for stage, error in doomed:
+            if stage.key in self.open:
+                self.settle(stage, error)
 
-    def offer(self, stage: Stage) -> None:
+    def offer(self, stage: AnyStage) -> None:
         """Make a stage available, for the first time or for another try."""
-        heapq.heappush(self._ready, (self._priority[stage.key], stage.key))
+        # A stage that ends a chain is short, and its result is what boards and planners wait for.
+        ends = stage.kind == "score" and not self._children[stage.key]
+        heapq.heappush(self._ready, (_FIRST if ends else self._priority[stage.key], stage.key))
 
-    def take(self) -> Stage | None:
+    def take(self) -> AnyStage | None:
         return self.open[heapq.heappop(self._ready)[1]] if self._ready else None
 
-    def settle(self, stage: Stage, error: str | None) -> None:
+    def settle(self, stage: AnyStage, error: str | None) -> None:
         del self.open[stage.key]
         if error is None:
             self.succeeded += 1
         else:
             self.errors[stage.key] = error
-        self.on_settled(stage, error)
+        self._add(list(self.on_settled(stage, error)))
         for child in self._children[stage.key]:
             self._blockers[child.key].discard(stage.key)
             if child.key not in self.open:

@@ -13,11 +13,11 @@ from ray.tune.search import Searcher
 
 from arena.errors import InputError
 from arena.runners.job import Job
-from arena.runners.parcel import pack_parcel, run_trial
+from arena.runners.parcel import pack_parcel, pickled, run_trial
 from arena.runners.preflight import check_nodes, unmet, worker_nodes
 from arena.runners.ray_session import Session, environment
 from arena.stages.execution import Request
-from arena.stages.stage import Kind, Stage
+from arena.stages.stage import AnyStage, Kind
 
 STRANDED_SECONDS = 30
 CRASHED = "Its worker crashed, ran out of memory or lost its node"
@@ -32,7 +32,8 @@ class _Dispatcher:
 
     def __init__(self, job: Job, requests: dict[Kind, Request]) -> None:
         self.job, self.requests = job, requests
-        self.trials: dict[str, Stage] = {}
+        self.shipped = set(job.schedule.open)
+        self.trials: dict[str, AnyStage] = {}
         self.started: dict[str, float] = {}
         self.outcomes: dict[str, str | None] = {}
         self.crashes: Counter[str] = Counter()
@@ -47,7 +48,8 @@ class _Dispatcher:
         if (slots and len(self.trials) >= slots) or (stage := schedule.take()) is None:
             return None
         self.trials[trial_id] = stage
-        return {"stage": stage.key, "kind": stage.kind}
+        added = None if stage.key in self.shipped else pickled({stage.key: stage})
+        return {"stage": stage.key, "kind": stage.kind, "added": added}
 
     def heard(self, trial_id: str, result: dict[str, Any]) -> None:
         self.started.setdefault(trial_id, time.monotonic())
@@ -138,7 +140,7 @@ def run_with_tune(job: Job, session: Session) -> None:
     if (problem := unmet(requests)) and (session.is_private or not job.resources.autoscaling):
         raise InputError(problem)
     if not session.is_private:
-        check_nodes(job.results.files)
+        check_nodes(job.results.volume)
     slots = max(1, sum(_slots(node["Resources"], requests) for node in nodes))
     job.progress.slots = slots = min(slots, job.resources.slots or slots)
 

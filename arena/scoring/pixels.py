@@ -1,9 +1,9 @@
 """Per-image scores between batches of images in [0, 1]."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
-
-from arena.contracts.images import Images
 
 MAX_PSNR = 100.0
 _WINDOW, _SIGMA = 11, 1.5
@@ -43,26 +43,7 @@ def ssim(a: Tensor, b: Tensor, padded: bool = False) -> Tensor:
     return (luminance * structure).flatten(1).mean(1)
 
 
-def pixel_scores(guesses: Tensor, originals: Tensor) -> dict[str, float]:
-    pairs = list(zip(guesses.split(32), originals.split(32), strict=True))
-    return {
-        score.__name__: torch.cat([score(a.double(), b.double()) for a, b in pairs]).mean().item()
-        for score in (mse, ssim, psnr)
-    }
-
-
-def guess_scores(auxiliary: Images, victims: Images) -> dict[str, float]:
-    """What the mean image and each class's mean image score, with no activations at all."""
-    classes = int(max(auxiliary.labels.max(), victims.labels.max())) + 1
-    sums = torch.zeros(classes, *auxiliary.shape, device=auxiliary.pixels.device)
-    for x, y in auxiliary.batches(256):
-        sums.index_add_(0, y, x)
-    counts = auxiliary.labels.bincount(minlength=classes)[victims.labels].view(-1, 1, 1, 1)
-    originals = victims.floats()
-    mean = (sums.sum(0) / len(auxiliary)).expand_as(originals)
-    class_mean = torch.where(counts > 0, sums[victims.labels] / counts, mean)
-    return {
-        f"{name}_{score}": value
-        for name, guess in (("baseline", mean), ("class_mean", class_mean))
-        for score, value in pixel_scores(guess, originals).items()
-    }
+def exactly(score: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """In double precision, a few images at a time."""
+    pairs = zip(a.split(32), b.split(32), strict=True)
+    return torch.cat([score(left.double(), right.double()) for left, right in pairs])

@@ -1,28 +1,26 @@
 """Running one stage and publishing its result, the same way under every runner."""
 
 import ctypes
-import functools
 import os
 import platform
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass
 
 import torch
 
 from arena import __version__
-from arena.contracts.context import Context, Monitor
+from arena.contracts.context import Context, Loops, Monitor
 from arena.data.splits import Splits
-from arena.errors import StageError, explain
+from arena.errors import explain
 from arena.hashing import checksum
 from arena.seeding import stream
-from arena.stages.stage import Result, Stage, Workbench
+from arena.stages.stage import AnyStage, Workbench
+from arena.store.cache import Receipt, StageCache
 from arena.store.codec import pack, unpack
-from arena.store.files import StoreError
-from arena.store.results import Record, StageResults
+from arena.store.volume import StoreError
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Request:
 
 class _StoreMonitor(Monitor):
     def __init__(
-        self, key: str, results: StageResults, interval: float, report: Callable[[float], None]
+        self, key: str, results: StageCache, interval: float, report: Callable[[float], None]
     ) -> None:
         self.key, self.results, self.interval, self.report = key, results, interval, report
         self.started = self.saved = time.monotonic()
@@ -51,15 +49,15 @@ class _StoreMonitor(Monitor):
     def checkpoint_due(self) -> bool:
         return time.monotonic() - self.saved >= self.interval
 
-    def save(self, checkpoint: dict[str, Any]) -> None:
+    def save(self, checkpoint: Loops) -> None:
         seconds = time.monotonic() - self.started
         self.results.save_checkpoint(self.key, pack([checkpoint, seconds]))
         self.saved = time.monotonic()
 
-    def load(self) -> dict[str, Any] | None:
+    def load(self) -> Loops:
         content = self.results.load_checkpoint(self.key)
         if content is None:
-            return None
+            return {}
         checkpoint, seconds = unpack(content)
         self.started -= seconds
         return dict(checkpoint)
@@ -81,9 +79,9 @@ def _reusing_memory() -> Iterator[None]:
 
 
 def execute(
-    stage: Stage,
+    stage: AnyStage,
     splits: Splits,
-    results: StageResults,
+    results: StageCache,
     request: Request,
     report: Callable[[float], None] = lambda share: None,
 ) -> str | None:
@@ -104,21 +102,10 @@ def execute(
     return None
 
 
-def workbench(splits: Splits, results: StageResults, ctx: Context | None = None) -> Workbench:
-    @functools.cache
-    def result_of(other: Stage) -> Result:
-        record = results.record(other.key)
-        if record is None or (content := results.tensors(other.key, record)) is None:
-            raise StageError(f"The result of “{other.label}” is damaged; run again to rebuild it")
-        return Result(record.values, unpack(content))
-
-    return Workbench(splits, ctx or Context(), result_of)
-
-
 def _run(
-    stage: Stage,
+    stage: AnyStage,
     splits: Splits,
-    results: StageResults,
+    results: StageCache,
     request: Request,
     report: Callable[[float], None],
 ) -> None:
@@ -129,12 +116,12 @@ def _run(
     monitor = _StoreMonitor(stage.key, results, request.checkpoint_seconds, report)
     ctx = Context(device, monitor=monitor)
     # Not the key: every defense then meets the same shards and batches, which steadies ranks.
-    with stream(stage.seed, type(stage).__name__):
-        result = stage.run(workbench(splits, results, ctx))
-    content = pack(result.tensors)
-    record = Record(
+    with stream(stage.seed, stage.name):
+        values, tensors = stage.run(Workbench(splits, results, ctx))
+    content = pack(tensors)
+    receipt = Receipt(
         label=stage.label,
-        values=result.values,
+        values=asdict(values),
         curves=dict(ctx.curves),
         seconds=time.monotonic() - monitor.started,
         machine={
@@ -147,4 +134,4 @@ def _run(
         },
         tensors=checksum(content),
     )
-    results.publish(stage.key, record, content)
+    results.publish(stage.key, receipt, content)

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
 from arena.contracts.defense import Defense, Phase, training_parts
 from arena.contracts.model import Normalize, SplitModel, evaluating
-from arena.stages.stage import Result, Stage, Workbench
+from arena.stages.stage import AnyStage, Stage, Workbench
 from arena.state import capture, snapshot
 from arena.training.deployment import Trained, accuracy
 from arena.training.federated import Federation
@@ -18,9 +18,26 @@ from arena.training.recipe import Blueprint, Recipe
 NORMALISATION_IMAGES = 2000
 
 
+@dataclass(frozen=True, kw_only=True)
+class TrainingLog:
+    curves: dict[str, list[float]]
+    guarantee: str | None
+
+
+class ModelState(TypedDict):
+    weights: dict[str, torch.Tensor]
+    private: list[Any]
+
+
+States = dict[int | str, ModelState]
+"""By epoch, or "final"."""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Train(Stage):
+class Train(Stage[TrainingLog, States]):
+    name = "Train"
     kind = "train"
+    values_type = TrainingLog
     blueprint: Blueprint
     phase: Phase
     recipe: Recipe
@@ -29,7 +46,7 @@ class Train(Stage):
     kept_epochs: tuple[int, ...] = ()
 
     @property
-    def parents(self) -> Sequence[Stage]:
+    def parents(self) -> Sequence[AnyStage]:
         return [self.previous] if self.previous else []
 
     @property
@@ -44,16 +61,16 @@ class Train(Stage):
         phase = {key: value for key, value in vars(self.phase).items() if key != "defense"}
         return [self.blueprint.cut, phase, asdict(self.recipe), self.role, self.kept_epochs]
 
-    def run(self, bench: Workbench) -> Result:
+    def run(self, bench: Workbench) -> tuple[TrainingLog, States]:
         ctx, data, classes = bench.ctx, bench.images(self.role), bench.splits.classes(self.role)
         defenses = training_parts(self.phase.defense)
         model, hooks = self.blueprint.build(defenses, data, classes, ctx.device)
         if self.previous:
-            self._inherit(model, bench.result_of(self.previous).tensors["final"]["weights"])
+            self._inherit(model, bench.tensors(self.previous)["final"]["weights"])
         if self.phase.fit_normalisation:
             normalise = next(layer for layer in model.modules() if isinstance(layer, Normalize))
             normalise.fit(data[:NORMALISATION_IMAGES].floats())
-        kept: dict[int | str, Any] = {}
+        kept: States = {}
         federation = Federation(model, hooks, data, classes, self.phase, self.recipe, ctx)
         for epoch in federation.epochs(kept=kept):
             if self.role == "private":
@@ -61,8 +78,8 @@ class Train(Stage):
             if epoch in self.kept_epochs:
                 kept[epoch] = _state(model, hooks)
         guarantee = None if self._follows_private_phase() else hooks.guarantee()
-        values = {"curves": dict(ctx.curves), "guarantee": guarantee}
-        return Result(values, kept | {"final": _state(model, hooks)})
+        kept["final"] = _state(model, hooks)
+        return TrainingLog(curves=dict(ctx.curves), guarantee=guarantee), kept
 
     def _follows_private_phase(self) -> bool:
         earlier = self.previous
@@ -78,12 +95,12 @@ class Train(Stage):
         self, bench: Workbench, parts: Sequence[Defense], epoch: int | None = None
     ) -> Trained:
         """This stage's model, behind `parts`: those that trained it and any added later."""
-        state = bench.result_of(self).tensors[epoch or "final"]
+        state = bench.tensors(self)[epoch or "final"]
         classes = bench.splits.classes(self.role)
         return Trained(self.blueprint, parts, classes, state["weights"], state["private"])
 
 
-def _state(model: SplitModel, hooks: Hooks) -> dict[str, Any]:
+def _state(model: SplitModel, hooks: Hooks) -> ModelState:
     private = [capture(vars(part)) for part in hooks.having("release")]
     return {"weights": snapshot(model.state_dict()), "private": private}
 

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from arena.errors import InputError, require
+from arena.errors import InputError, require, unknown
 from arena.notices import examples, notice
-from arena.store.boards import BoardInfo, Boards, Match
-from arena.store.files import Files
-from arena.store.results import StageResults
+from arena.store.boards import Boards
+from arena.store.cache import StageCache
+from arena.store.records import BoardInfo
+from arena.store.roster import Roster
+from arena.store.volume import Volume
 
 DEFAULT_OUT = "arena-out"
 _LAST = "last.json"
@@ -18,12 +20,17 @@ class Output:
         self.folder = Path(folder).expanduser().absolute()
         require(not self.folder.is_file(), f"The output folder {self.folder} is a file")
         self.store = store if store is None or "://" in store else str(Path(store).absolute())
-        self.files = Files(self.store or self.folder / "store")
-        self.boards, self.results = Boards(self.files), StageResults(self.files)
+        self.volume = Volume(self.store or self.folder / "store")
+        self.boards, self.results = Boards(self.volume), StageCache(self.volume)
         self.cache = self.folder / "cache"
 
+    @property
+    def arguments(self) -> list[str]:
+        """Those by which a command in the current folder finds this output."""
+        return [] if self.folder == Path(DEFAULT_OUT).absolute() else ["--out", str(self.folder)]
+
     def remember(self, board: str) -> None:
-        Files(self.folder).write_json(_LAST, {"board": board, "store": self.store})
+        Volume(self.folder).write_json(_LAST, {"board": board, "store": self.store})
 
 
 @dataclass(frozen=True)
@@ -32,26 +39,30 @@ class Played:
 
     output: Output
     info: BoardInfo
-    matches: list[Match]
+    roster: Roster
 
     @classmethod
     def read(cls, output: Output, info: BoardInfo) -> "Played":
-        matches, damaged = output.boards.matches(info.id)
+        roster, damaged = output.boards.roster(info.id)
         if damaged:
-            notice(f"Left out damaged matches, which a new run rebuilds: {examples(damaged)}")
-        return cls(output, info, matches)
+            notice(f"Left out damaged records, which a new run rebuilds: {examples(damaged)}")
+        return cls(output, info, roster)
 
 
-def last_played(folder: str | Path) -> Played:
-    """The protocol that was last run with this output folder."""
+def last_played(folder: str | Path, board: str | None = None) -> Played:
+    """The protocol that was last run with this output folder, or the board with this id."""
     output = Output(folder)
-    last = Files(output.folder).read_json(_LAST)
+    last = Volume(output.folder).read_json(_LAST)
     if last:
         output = Output(folder, last["store"])
-    output.files.check_format()
-    boards = [last["board"]] if last else output.boards.ids()
-    infos = [info for board in boards if (info := output.boards.info(board))]
+    output.volume.check_format()
+    known = output.boards.ids() if board or not last else [last["board"]]
+    if board and board not in known:
+        raise unknown("board", board, known)
+    infos = [info for one in ([board] if board else known) if (info := output.boards.info(one))]
     if not infos:
-        problem = "The board's record is missing or damaged" if boards else "There is no board"
-        raise InputError(f"{problem} in {output.files}. Use arena run, or name a folder with --out")
+        problem = "The board's record is missing or damaged" if known else "There is no board"
+        raise InputError(
+            f"{problem} in {output.volume}. Use arena run, or name a folder with --out"
+        )
     return Played.read(output, max(infos, key=lambda info: info.played))

@@ -7,8 +7,8 @@ from dataclasses import replace
 from arena.errors import require, unknown
 from arena.notices import examples
 from arena.store.atomic import DRAFT_SUFFIX
-from arena.store.boards import UNDEFENDED, current
 from arena.store.output import Output, Played
+from arena.store.records import UNDEFENDED, Role
 
 FOLDERS = ("stages", "checkpoints", "boards")
 # A running tournament may be about to use a younger file that no record names yet.
@@ -16,41 +16,41 @@ ORPHAN_SECONDS = 3600
 
 
 def drop(played: Played, defenses: Sequence[str], attacks: Sequence[str]) -> int:
-    """Mark these entries' matches as dropped, and return how many there were."""
+    """Mark these entries as dropped, and return how many matches they had."""
     require(UNDEFENDED not in defenses, "The undefended model stays on every board")
-    live = current(played.matches)
-    versions = set()
-    for what, wanted, known in (
-        ("defense", defenses, {match.defense: match.defense_version for match in live}),
-        ("attack", attacks, {match.attack: match.attack_version for match in live}),
-    ):
-        for name in wanted:
-            if name not in known:
-                raise unknown(f"{what} on this board:", name, sorted(known))
-            versions.add(known[name])
-    dropped = [m for m in live if versions & {m.defense_version, m.attack_version}]
-    for match in dropped:
-        played.output.boards.write_match(played.info.id, replace(match, status="dropped"))
-    return len(dropped)
+    roster, dropped = played.roster, []
+    wanted: dict[Role, Sequence[str]] = {"defense": defenses, "attack": attacks}
+    for role, labels in wanted.items():
+        known = {entry.label: entry for entry in roster.listed(role)}
+        for label in labels:
+            if label not in known:
+                raise unknown(f"{role} on this board:", label, sorted(known))
+            dropped.append(replace(known[label], mark="dropped"))
+    played.output.volume.check_format(create=True)
+    played.output.boards.write_entries(played.info.id, roster, dropped)
+    return sum(
+        roster.label(match.defense) in defenses or roster.label(match.attack) in attacks
+        for match in roster.matches
+    )
 
 
 def sizes(output: Output) -> dict[str, int]:
-    return {name: sum(f.size for f in output.files.listing(name).values()) for name in FOLDERS}
+    return {name: sum(f.size for f in output.volume.listing(name).values()) for name in FOLDERS}
 
 
 def unneeded(output: Output) -> dict[str, int]:
-    """The files that no board's current matches rest on, with their sizes."""
+    """The files that no board needs, with their sizes."""
     # Listed first: a run that starts meanwhile records its matches before it writes a stage.
-    files = {name: f for folder in FOLDERS for name, f in output.files.listing(folder).items()}
+    files = {name: f for folder in FOLDERS for name, f in output.volume.listing(folder).items()}
     needed: set[str] = set()
     for board in output.boards.ids():
-        matches, damaged = output.boards.matches(board)
+        roster, damaged = output.boards.roster(board)
         require(not damaged, f"Rerun their tournament, or delete them, first: {examples(damaged)}")
-        needed.update(key for match in current(matches) for key in match.stages)
+        needed |= roster.needed_stages()
     published = {
-        output.results.names(key, record)[1]
+        output.results.names(key, receipt)[1]
         for key in needed
-        if (record := output.results.record(key))
+        if (receipt := output.results.receipt(key))
     }
     spare = {}
     for name, file in files.items():

@@ -3,6 +3,7 @@
 from arena.contracts.model import evaluating
 from arena.contracts.views import Prior, Target
 from arena.scoring.pixels import mse, ssim
+from arena.toolkit.descent import descend, mismatch, total_variation
 from arena.toolkit.gan import Discriminator, Generator, gan_optimizers
 from arena.toolkit.inverter_training import train_inverter
 from arena.toolkit.inverters import Inverter, Level, as_map
@@ -29,12 +30,15 @@ __all__ = [
     "calibrated",
     "cross_entropy_loss",
     "decay",
+    "descend",
     "evaluating",
     "gan_optimizers",
     "in_batches",
+    "mismatch",
     "mse",
     "search_distributions",
     "search_points",
     "ssim",
+    "total_variation",
     "train_inverter",
 ]

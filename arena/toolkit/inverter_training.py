@@ -79,17 +79,25 @@ def train_inverter(
     betas = (0.9, 0.99 if fast else 0.999)
     optimizer = torch.optim.Adam(inverter.parameters(), 1e-3, betas, fused=True)
     best = {"error": math.inf, "weights": snapshot(inverter.state_dict())}
-    for round_ in ctx.repeat(rounds, inverter=inverter, optimizer=optimizer, best=best):
-        step, stop = steps * round_ // rounds, steps * (round_ + 1) // rounds
-        inverter.train()
-        for group in pairs.draw(stop - step, size):
-            for z, x in pairs.fetch(group):
-                if fast:
-                    optimizer.param_groups[0]["lr"] = _one_cycle((step + 0.5) / steps)
-                optimizer.zero_grad()
-                F.mse_loss(inverter(z), x).backward()
-                optimizer.step()
-                step += 1
+    validations = [steps * (round_ + 1) // rounds for round_ in range(rounds)]
+    groups: list[tuple[Tensor, ...]] = []
+    batches: list[tuple[Tensor, Tensor]] = []
+    state = {"inverter": inverter, "optimizer": optimizer, "best": best}
+    inverter.train()
+    for step in ctx.repeat(steps, groups=groups, batches=batches, **state):
+        if not groups and not batches:
+            groups += pairs.draw(next(stop for stop in validations if stop > step) - step, size)
+            inverter.train()
+        if not batches:
+            batches += pairs.fetch(groups.pop(0))
+        z, x = batches.pop(0)
+        if fast:
+            optimizer.param_groups[0]["lr"] = _one_cycle((step + 0.5) / steps)
+        optimizer.zero_grad()
+        F.mse_loss(inverter(z), x).backward()
+        optimizer.step()
+        if groups or batches:
+            continue
         inverter.eval()
         with torch.no_grad():
             guesses = [inverter(z) for z in validation_z.split(batch_size(images))]
@@ -99,7 +107,7 @@ def train_inverter(
         ctx.log("objective", error)
         if error < best["error"]:
             best.update(error=error, weights=snapshot(inverter.state_dict()))
-    inverter.load_state_dict(best["weights"])
+    inverter.eval().load_state_dict(best["weights"])
 
 
 def _one_cycle(progress: float) -> float:

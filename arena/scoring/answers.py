@@ -1,4 +1,4 @@
-"""Checking what an attack returned, and whether it had finished improving."""
+"""Checking what an attack returned, and whether its own curve was still falling."""
 
 import math
 from collections.abc import Sequence

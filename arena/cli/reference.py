@@ -6,10 +6,11 @@ import re
 import typing
 from collections.abc import Iterator
 
-from arena.contracts.attack import Attack, track_of, view_of
+from arena.contracts.attack import Attack
 from arena.contracts.defense import HOOKS, Defense
 from arena.plugins.identity import literal
-from arena.plugins.registry import KINDS, registered
+from arena.plugins.registry import KINDS, registered, summary_of
+from arena.tracks.catalogue import track_of, view_of
 
 _INTRODUCTION = """# Plugin reference
 
@@ -28,10 +29,6 @@ def signature(name: str, plugin: type) -> str:
     return f"{name}({', '.join(arguments)})" if arguments else name
 
 
-def summary_of(plugin: type) -> str:
-    return (plugin.__doc__ or "").strip().partition("\n")[0]
-
-
 def _facts(plugin: type) -> Iterator[tuple[str, str]]:
     yield from re.findall(r"^\s*(Source|Against|Cost): (.+)$", plugin.__doc__ or "", re.MULTILINE)
     for field in dataclasses.fields(plugin):
@@ -39,8 +36,8 @@ def _facts(plugin: type) -> Iterator[tuple[str, str]]:
             choices = (f"`{literal(choice)}`" for choice in typing.get_args(field.type))
             yield f"`{field.name}`", ", ".join(choices)
     if issubclass(plugin, Attack):
-        view = view_of(plugin)
-        yield "Attacker", f"{inspect.getdoc(view)} (`{view.__name__}`, {track_of(plugin)} track)"
+        view, track = view_of(plugin), track_of(plugin).name
+        yield "Attacker", f"{inspect.getdoc(view)} (`{view.__name__}`, {track} track)"
     if issubclass(plugin, Defense):
         own = [f"`{h}`" for h in HOOKS if getattr(plugin, h) is not getattr(Defense, h)]
         yield "Hooks", ", ".join(own) or "none"

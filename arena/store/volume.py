@@ -20,7 +20,7 @@ class StoreError(StageError):
     """The store cannot be read or written."""
 
 
-class Files:
+class Volume:
     """Names are relative to the store and use forward slashes."""
 
     def __init__(self, location: str | Path) -> None:
@@ -107,13 +107,13 @@ class Files:
         self.write(name, json.dumps(envelope).encode())
 
     def check_format(self, create: bool = False) -> None:
-        try:
-            self._require_known(int(json.loads(self.read(_MARKER) or b"")["format"]))
-        except InputError:
-            raise
-        except (ValueError, KeyError, TypeError):  # Each record repeats its format, so no matter.
-            if create:
-                self.write(_MARKER, json.dumps({"format": FORMAT}).encode())
+        """With `create`, mark the store as ours, so that an older arena leaves it alone."""
+        version = 0  # Each record repeats its format, so a damaged marker is no matter.
+        with suppress(ValueError, KeyError, TypeError):
+            version = int(json.loads(self.read(_MARKER) or b"")["format"])
+        self._require_known(version)
+        if create and version < FORMAT:
+            self.write(_MARKER, json.dumps({"format": FORMAT}).encode())
 
     def _require_known(self, version: int) -> None:
         if version > FORMAT:

@@ -1,0 +1,1 @@
+"""From a protocol to the stages now wanted, and from their results to match records."""

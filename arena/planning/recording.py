@@ -1,0 +1,128 @@
+"""Keeping a board's records in step with the plan."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from arena.notices import notice
+from arena.planning.admission import admit
+from arena.planning.planner import Contest, Plan
+from arena.stages.graph import Pairing
+from arena.stages.stage import AnyStage, lineage
+from arena.store.output import Output
+from arena.store.records import BoardInfo, Match
+from arena.store.roster import Roster
+
+_VANISHED = "Its result vanished from the store"
+
+
+class Recorder:
+    """Every match is on record as pending before any runs, so a crash leaves rows incomplete."""
+
+    def __init__(
+        self,
+        output: Output,
+        info: BoardInfo,
+        plan: Plan,
+        on_match: Callable[[Match, Roster], None],
+    ) -> None:
+        self.output, self.info, self.plan, self.on_match = output, info, plan, on_match
+        self.roster = Roster([])
+        self.written: dict[str, Match] = {}
+        self.waiting: dict[str, list[tuple[Contest, Pairing]]] = defaultdict(list)
+        self.score_versions = {
+            sheet.name: {column.name: column.version for column in sheet.columns if column.version}
+            for sheet in info.sheets
+        }
+
+    def begin(self) -> None:
+        boards, board, contests = self.output.boards, self.info.id, self.plan.contests
+        before = boards.roster(board)[0]
+        defenses = {contest.defense.version: contest.defense for contest in contests}
+        attacks = {attack.version: attack for contest in contests for attack in contest.attacks}
+        changed, remarks = admit(before, defenses.values(), attacks.values(), self.info.played)
+        boards.write_info(self.info)
+        self.output.remember(board)
+        boards.write_entries(board, before, changed)
+        self.roster, self.written = Roster([*before.entries.values(), *changed]), before.records
+        for remark in remarks:
+            notice(remark)
+        self._follow(contests, announce=False)
+
+    def settled(self, stage: AnyStage, replanned: Iterable[Contest]) -> None:
+        for contest, pairing in self.waiting.pop(stage.key, []):
+            if any(pairing is planned for planned in self.plan.contests[contest].pairings):
+                self._record(contest, pairing, announce=True)
+        self._follow(replanned, announce=True)
+
+    def _follow(self, contests: Iterable[Contest], announce: bool) -> None:
+        for contest in contests:
+            for pairing in self.plan.contests[contest].pairings:
+                self._record(contest, pairing, announce)
+                for stage in self._ends(contest, pairing):
+                    if stage.key not in self.plan.errors:
+                        self.waiting[stage.key].append((contest, pairing))
+
+    def _record(self, contest: Contest, pairing: Pairing, announce: bool) -> None:
+        match = self._match(contest, pairing)
+        old = self.written.get(match.slot)
+        if old is None or replace(old, played=match.played) != match:
+            self.written[match.slot] = match
+            self.output.boards.write_match(self.info.id, match)
+            if announce and match.status != "pending":
+                self.on_match(match, self.roster)
+
+    def _ends(self, contest: Contest, pairing: Pairing) -> list[AnyStage]:
+        return [pairing.stage, self.plan.contests[contest].release, *pairing.tried]
+
+    def _match(self, contest: Contest, pairing: Pairing) -> Match:
+        lineup, errors, cache = self.plan.contests[contest], self.plan.errors, self.output.results
+        ends = self._ends(contest, pairing)
+        family = list(lineage(*ends))
+        attacking = _attacking(itertools.chain(lineage(pairing.stage), family))
+        match = Match(
+            track=contest.track.name,
+            defense=contest.defense.version,
+            attack=pairing.attack.version,
+            seed=contest.seed,
+            epoch=pairing.epoch,
+            status="pending",
+            flags=[*["naive"] * (not pairing.attack.plugin.adaptive), *pairing.flags],
+            stages=[stage.key for stage in family],
+            attack_stages=[stage.key for stage in attacking],
+            played=self.info.played,
+        )
+        if error := next(filter(None, (errors.get(s.key) for s in (lineup.release, *ends))), None):
+            return replace(match, status="failed", error=error)
+        if lineup.awaited or not all(stage.key in errors for stage in ends):
+            return match
+        verdict, price = pairing.stage.stored_values(cache), lineup.release.stored_values(cache)
+        if verdict is None or price is None:
+            return replace(match, status="failed", error=_VANISHED)
+        if verdict.objection:
+            return replace(match, status="failed", error=verdict.objection)
+        receipts = [cache.receipt(stage.key) for stage in attacking if stage.kind == "attack"]
+        flags = [*match.flags, *verdict.flags]
+        if pairing.effort and pairing.effort.converged is not None:  # Measured, so curves are moot.
+            flags = [flag for flag in flags if flag != "unconverged"]
+            flags += ["unconverged"] * (not pairing.effort.converged)
+        return replace(
+            match,
+            status="done",
+            scores={"accuracy": price.accuracy, **verdict.scores},
+            score_versions=self.score_versions[match.track],
+            flags=flags,
+            guarantee=price.guarantee,
+            seconds=sum(receipt.seconds for receipt in receipts if receipt),
+            effort=pairing.effort,
+        )
+
+
+def _attacking(stages: Iterable[AnyStage]) -> list[AnyStage]:
+    """Those that run an attack or descend from one that does."""
+    return [
+        stage
+        for stage in dict.fromkeys(stages)
+        if any(ancestor.kind == "attack" for ancestor in lineage(stage))
+    ]

@@ -1,0 +1,147 @@
+"""Resolving a protocol into plugins, data and contests. Bad input stops here."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from arena.config.data import load_splits
+from arena.config.loading import load_protocol
+from arena.config.protocol import Protocol
+from arena.contracts.attack import Attack
+from arena.contracts.defense import Defense
+from arena.contracts.model import Model
+from arena.contracts.score import Score
+from arena.data.splits import Splits
+from arena.errors import InputError, require, unknown
+from arena.hashing import digest
+from arena.notices import notice
+from arena.planning.planner import Contest
+from arena.plugins import registry
+from arena.plugins.entrants import instantiate, resolve
+from arena.plugins.importing import load_file
+from arena.plugins.models import check_cut, model_from, model_version
+from arena.stages.graph import Setting
+from arena.stages.stage import RESULT_VERSION
+from arena.store.records import UNDEFENDED
+from arena.store.sheets import ROW_FIELDS
+from arena.tracks.catalogue import TRACKS, track_of
+
+MAX_MATCHES = 20_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    """What replaces the protocol's own entries. Objects are as good as names."""
+
+    defenses: Sequence[str | Defense] | None = None
+    attacks: Sequence[str | Attack] | None = None
+    scores: Sequence[str | Score] | None = None
+    plugins: Sequence[str | Path] = ()
+    data: Any = None
+    model: Model | None = None
+
+
+def read_protocol(source: str | Path, settings: Mapping[str, Any], choices: Choices) -> Protocol:
+    """The protocol, with its plugin files loaded."""
+    protocol = load_protocol(source, settings)
+    for path in (*protocol.plugins, *choices.plugins):
+        load_file(Path(path).expanduser())
+    shadowed = registry.shadowed()
+    return load_protocol(source, settings, shadowed) if shadowed else protocol
+
+
+def resolve_protocol(
+    protocol: Protocol, choices: Choices, cache: Path | None
+) -> tuple[Setting, list[Contest]]:
+    _check_defaults(protocol)
+    listed = _playable_defenses(protocol) if choices.defenses is None else choices.defenses
+    defenses = resolve(Defense, [UNDEFENDED, *listed], protocol.defaults)
+    attacks = resolve(Attack, choices.attacks or protocol.attacks, protocol.defaults)
+    require(bool(attacks), "The tournament has no attack; list some in the protocol or with -a")
+    matches = len(defenses) * len(attacks) * protocol.seeds * (1 + len(protocol.activations.epochs))
+    require(matches <= MAX_MATCHES, f"That is {matches:,} matches; the limit is {MAX_MATCHES:,}")
+    scores = resolve(Score, protocol.scores if choices.scores is None else choices.scores, {})
+    models = _models(protocol, choices)
+    training, late = protocol.training, max(protocol.activations.epochs, default=0)
+    require(late <= training.epochs, f"Epoch {late} is attacked, but {training.epochs} are trained")
+
+    source = protocol.data.name if choices.data is None else choices.data
+    splits = load_splits(protocol, source, cache)
+    _check_shards(protocol, splits)
+    for model, cut in models:
+        check_cut(model, cut, splits["private"].shape, splits.classes())
+    added = {s.label: s for s in scores if s.label not in registry.built_in(Score)}
+    setting = Setting(protocol=protocol, splits=splits, models=models, scores=added)
+    by_track = {t: [a for a in attacks if track_of(type(a.plugin)) is t] for t in TRACKS}
+    for track, own in by_track.items():
+        names = [*ROW_FIELDS, *(column.name for column in track.sheet(setting).columns)]
+        twins = sorted({name for name in names if names.count(name) > 1})
+        require(not twins, f"A board has a field called {''.join(twins[:1])}; rename that score")
+        if own:
+            track.check(setting, own)
+    return setting, [
+        Contest(track, defense, own, seed)
+        for seed in range(protocol.seeds)
+        for defense in defenses
+        for track, own in by_track.items()
+        if own
+    ]
+
+
+def board_id(setting: Setting) -> str:
+    """Equal for protocols whose results may be compared, whoever plays in them."""
+    protocol, attacks = setting.protocol, registry.registered(Attack)
+    rules = {track.name: track.rules(setting) for track in TRACKS}
+    rules["training"] = protocol.training.model_dump(exclude_defaults=True)
+    return digest(
+        RESULT_VERSION,
+        setting.splits.fingerprint,
+        [(model_version(model), cut) for model, cut in setting.models],
+        {section: values for section, values in rules.items() if values},
+        {name: values for name, values in protocol.defaults.items() if name in attacks and values},
+    )[:12]
+
+
+def _models(protocol: Protocol, choices: Choices) -> list[tuple[Model, int]]:
+    first = protocol.model
+    if choices.model is not None:
+        require(
+            isinstance(choices.model, Model),
+            "model must be an instance of an arena.Model. Name a built-in one in settings, as "
+            '{"model.name": "vgg11"}, and give a trained nn.Module to arena.audit',
+        )
+        registry.kind_of(type(choices.model))
+    return [
+        (choices.model or model_from(first.name, first.model_extra), first.cut),
+        *((model_from(m.name, m.model_extra), m.cut) for m in protocol.classes.extra_models),
+    ]
+
+
+def _playable_defenses(protocol: Protocol) -> Iterator[str]:
+    for spec in protocol.defenses:
+        try:
+            resolve(Defense, [spec], protocol.defaults)
+        except InputError as error:
+            if not (protocol.skip_uninstalled and isinstance(error.__cause__, ImportError)):
+                raise
+            notice(f"Skipping {error}")
+        else:
+            yield spec
+
+
+def _check_defaults(protocol: Protocol) -> None:
+    plugins: dict[str, type] = {**registry.registered(Defense), **registry.registered(Attack)}
+    for name, values in protocol.defaults.items():
+        if name not in plugins:
+            raise unknown("plugin in [defaults]:", name, plugins)
+        instantiate(plugins[name], values)
+
+
+def _check_shards(protocol: Protocol, splits: Splits) -> None:
+    training, images = protocol.training, len(splits["private"])
+    pieces = max(1, round((training.class_share or 0) * splits.classes()))
+    require(
+        images >= training.clients * max(2, pieces),
+        f"{images} private images are too few for {training.clients} clients",
+    )

@@ -1,0 +1,36 @@
+"""From a protocol's tables to models that are known to fit the images."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from arena.contracts.images import Shape
+from arena.contracts.model import Model, SplitModel
+from arena.errors import InputError, explain, unknown
+from arena.plugins import registry
+from arena.plugins.entrants import instantiate
+from arena.plugins.identity import identify, label
+
+
+def model_from(name: str, parameters: Mapping[str, Any] | None) -> Model:
+    return instantiate(registry.lookup(Model, name), parameters or {})
+
+
+def is_built_in(model: Model) -> bool:
+    """Whether its name and parameters say all about it."""
+    return type(model).__module__.startswith("arena.")
+
+
+def model_version(model: Model) -> str:
+    # A comment changed in a built-in model's file must not start a new board.
+    return label(model) if is_built_in(model) else identify(model)
+
+
+def check_cut(model: Model, cut: int, shape: Shape, classes: int) -> None:
+    try:
+        cuts = range(1, len(model.blocks(shape[0])))
+        if cut in cuts:
+            SplitModel(model, cut, shape, classes)
+    except Exception as error:
+        raise InputError(f"{label(model)} cannot take {shape} images: {explain(error)}") from error
+    if cut not in cuts:
+        raise unknown(f"cut of {label(model)}:", cut, cuts)

@@ -1,0 +1,1 @@
+"""The built-in scores of reconstructions, one file each."""

@@ -1,0 +1,61 @@
+"""Finished stages and checkpoints in the store."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from arena.hashing import checksum
+from arena.store.volume import Volume
+
+_CHECKSUM_LENGTH = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Receipt:
+    """What a finished stage left. It is written last, so its presence means complete."""
+
+    label: str
+    values: dict[str, Any]
+    curves: dict[str, list[float]]
+    seconds: float
+    machine: dict[str, Any]
+    tensors: str
+    """The checksum of the stage's tensor file."""
+
+
+class StageCache:
+    def __init__(self, volume: Volume) -> None:
+        self.volume = volume
+
+    @staticmethod
+    def names(key: str, receipt: Receipt) -> tuple[str, str]:
+        # Named by content, so two attempts at one stage cannot mix their files.
+        return f"stages/{key}.json", f"stages/{key}.{receipt.tensors[:16]}.safetensors"
+
+    def receipt(self, key: str) -> Receipt | None:
+        value = self.volume.read_json(f"stages/{key}.json")
+        return None if value is None else Receipt(**value)
+
+    def tensors(self, key: str, receipt: Receipt) -> bytes | None:
+        content = self.volume.read(self.names(key, receipt)[1])
+        return content if content is not None and checksum(content) == receipt.tensors else None
+
+    def is_intact(self, key: str) -> bool:
+        receipt = self.receipt(key)
+        return receipt is not None and self.tensors(key, receipt) is not None
+
+    def publish(self, key: str, receipt: Receipt, tensors: bytes) -> None:
+        receipt_name, tensor_name = self.names(key, receipt)
+        self.volume.write(tensor_name, tensors)
+        self.volume.write_json(receipt_name, asdict(receipt))
+        self.drop_checkpoint(key)
+
+    def save_checkpoint(self, key: str, content: bytes) -> None:
+        self.volume.write(f"checkpoints/{key}.bin", content + checksum(content).encode())
+
+    def load_checkpoint(self, key: str) -> bytes | None:
+        sealed = self.volume.read(f"checkpoints/{key}.bin") or b""
+        content, seal = sealed[:-_CHECKSUM_LENGTH], sealed[-_CHECKSUM_LENGTH:]
+        return content if checksum(content).encode() == seal else None
+
+    def drop_checkpoint(self, key: str) -> None:
+        self.volume.remove(f"checkpoints/{key}.bin")

@@ -1,0 +1,111 @@
+"""What a board needs to know of its track, as plain data that is stored with the board."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+# What rows of boards and of matches have on every track. No score may take these names.
+ROW_FIELDS = (
+    *("defense", "rank", "status", "tied", "pareto", "accuracy", "accuracy_ci", "points_lost"),
+    *("attack", "epoch", "seed", "seeds", "budget", "last_gain", "converged", "seconds"),
+    *("flags", "guarantee", "reason", "error"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Column:
+    """One score of a row. Its value is the mean over seeds for the strongest attack."""
+
+    name: str
+    heading: str = ""
+    meaning: str = ""
+    private: Literal["higher", "lower"] | None = None
+    """Which way is more private. A control has no direction."""
+    digits: int | None = None
+    """None shows a share, in per cent."""
+    shown: Literal["always", "if_known", "never"] = "never"
+    """Whether tables, which have less room than JSON, show it."""
+    interval: bool = False
+    """Whether rows give its interval over seeds even where it does not rank."""
+    best_of: str | None = None
+    """Makes this the least private value of that score under any attack."""
+    version: str = ""
+    """Of a plugin's code. Values that another version measured are left out."""
+
+    def privacy(self, value: float) -> float:
+        """The value, signed so that higher is more private."""
+        return -value if self.private == "lower" else value
+
+
+@dataclass(frozen=True)
+class Note:
+    """A line under the table. Each {} stands for a score of the undefended model's row."""
+
+    text: str
+    scores: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Pictures of a match, by name. Strips of images are stacked, and grids set side by side."""
+
+    pictures: Sequence[str]
+    title: str = ""
+    caption: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gallery:
+    """A figure for each entry, after those that are drawn only for the undefended model."""
+
+    title: str
+    caption: str
+    each: Sequence[str]
+    once: Sequence[Figure] = ()
+    by_class: bool = False
+    """Whether its pictures are grids with a row for each class."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sheet:
+    name: str
+    title: str
+    columns: Sequence[Column]
+    ranks_by: str
+    axis: str
+    """How plots name the score that ranks."""
+    controls: Sequence[str] = ()
+    """An attack must beat all of these to have shown anything. The first knows the least."""
+    trials: str | None = None
+    """If the ranking score is a share of successes, the score that counts the tries."""
+    beside: Sequence[str] = ()
+    """The scores that MLflow's narrow table shows beside the ranking one."""
+    flags: dict[str, str] = field(default_factory=dict)
+    """What the track's own flags mean."""
+    last_resorts: Sequence[str] = ()
+    """An attack with one of these flags is named as the strongest only if it is the only one."""
+    notes: Sequence[Note] = ()
+    galleries: Sequence[Gallery] = ()
+    thumbnail: Sequence[str] = ()
+    """The pictures that MLflow shows for a match."""
+
+    @cached_property
+    def by_name(self) -> dict[str, Column]:
+        return {column.name: column for column in self.columns}
+
+    @property
+    def ranking(self) -> Column:
+        return self.by_name[self.ranks_by]
+
+
+def sheet_from(value: dict[str, Any]) -> Sheet:
+    parts: dict[str, Any] = {
+        "columns": [Column(**column) for column in value["columns"]],
+        "notes": [Note(**note) for note in value["notes"]],
+        "galleries": [
+            Gallery(**gallery | {"once": [Figure(**figure) for figure in gallery["once"]]})
+            for gallery in value["galleries"]
+        ],
+    }
+    return Sheet(**value | parts)

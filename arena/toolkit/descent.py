@@ -1,0 +1,54 @@
+"""Optimising images, or their latents, until their activations match those that were sent."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from arena.contracts.context import Context
+from arena.scoring.pixels import mse
+
+RowLoss = Callable[[Tensor, slice], Tensor]
+"""From some rows of a batch, and which ones they are, to a loss for each."""
+
+
+def total_variation(images: Tensor) -> Tensor:
+    down, across = (images.diff(dim=axis).square().flatten(1).mean(1) for axis in (2, 3))
+    return down + across
+
+
+def mismatch(encode: Callable[[Tensor], Tensor], sent: Tensor) -> RowLoss:
+    """The squared error between encoded images and `sent`, relative to its variance."""
+    variance = sent.var(0, correction=0).mean()
+    variance = torch.where(variance > 0, variance, 1.0)
+    return lambda images, rows: mse(encode(images), sent[rows]) / variance
+
+
+def descend(
+    start: Tensor,
+    loss: RowLoss,
+    bounds: tuple[float, float],
+    steps: int,
+    lr: float,
+    chunk: int,
+    ctx: Context,
+    curve: str = "objective",
+) -> Tensor:
+    """Move each row of `start` down its own loss, by Adam at a falling rate."""
+    found = start.clone().requires_grad_()
+    optimizer = torch.optim.Adam([found], lr)
+    for step in ctx.repeat(steps, found=found, optimizer=optimizer):
+        optimizer.param_groups[0]["lr"] = lr * (1 - step / steps)
+        optimizer.zero_grad()
+        total = start.new_zeros(())
+        for first in range(0, len(found), chunk):
+            rows = slice(first, first + chunk)
+            part = loss(found[rows], rows).sum()
+            part.backward(inputs=[found])
+            total += part.detach()
+        optimizer.step()
+        found.detach().clamp_(*bounds)
+        if step % math.ceil(steps / 50) == 0:
+            ctx.log(curve, total / len(found))
+    return found.detach()

@@ -1,0 +1,1 @@
+"""A curious server rebuilds each private image from what crossed the cut."""

@@ -1,0 +1,100 @@
+"""Running an attack on activations, so that no secret of the victim's can pass for privacy."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from arena.contracts.attack import Attack
+from arena.contracts.context import Context, Loops, begin_attempt
+from arena.contracts.images import Images
+from arena.contracts.views import ActivationView
+from arena.scoring.answers import checked_images, still_improving
+from arena.scoring.pixels import mse
+from arena.seeding import random_state, set_random_state, stream
+from arena.training.deployment import Sender, in_batches
+from arena.training.interception import Intercepted, could_have_sent, intercept
+
+SECRET_GAIN = 1.1
+
+
+@dataclass(frozen=True)
+class Answer:
+    reconstructions: Tensor
+    rehearsed: Tensor
+    """The reconstructions of the attacker's own held-out images."""
+    flags: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    attack: Attack
+    auxiliary: Images
+    victims: Images
+    ctx: Context
+    held_out: Images | None = None
+    """Images of the attacker's that the attack is not given, but is asked to reconstruct."""
+    earlier: Loops = field(default_factory=dict)
+    """Where its loops ended under half this budget."""
+    adapt_view: Callable[[ActivationView], object] = lambda view: view
+
+    def run(
+        self, intercepted: Intercepted, own_copy: Sender, victims_copy: Callable[[], Sender]
+    ) -> Answer:
+        """Attack through the attacker's `own_copy` of the client and the defense.
+
+        If that copy could not have sent what was seen, even under the same noise, the defense
+        keeps a secret, such as a permutation. The attack then also gets the images as its own copy
+        encodes them. Where it does better on those, it runs again through the victim's copy, since
+        its own may just be weaker. If it still does better, the secret only hid, and that stands.
+        """
+        originals = self.victims.floats()
+        sent = [intercepted["activations"].to(self.ctx.device)]
+        if not could_have_sent(own_copy, intercepted, originals):
+            with torch.no_grad():
+                sent.append(in_batches(own_copy, originals))
+        draws = random_state()
+        rehearsed, guesses, *from_own = self._invert("own", own_copy, sent)
+
+        def better(images: Tensor) -> bool:
+            return bool(
+                SECRET_GAIN * mse(images, originals).mean() < mse(guesses, originals).mean()
+            )
+
+        flags = []
+        if any(map(better, from_own)):
+            first_curves, victim = self.ctx.curves, victims_copy()
+            # A secret that no seed of ours decides, or that differs between devices, cannot be
+            # drawn again. The new copy is as good a victim, so it sends the images itself.
+            if not could_have_sent(victim, intercepted, originals):
+                sent[0] = intercept(victim, originals)["activations"]
+            set_random_state(draws)  # So that it scores just as it would with no secret.
+            informed_rehearsal, informed = self._invert("informed", victim, sent[:1])
+            if better(informed):
+                rehearsed, guesses, flags = informed_rehearsal, informed, ["secret"]
+            else:
+                self.ctx.curves = first_curves
+        if still_improving(self.ctx.curves.get("objective", [])):
+            flags.append("unconverged")
+        return Answer(guesses, rehearsed, flags)
+
+    def _invert(self, name: str, encode: Sender, sent: list[Tensor]) -> list[Tensor]:
+        """The reconstructions of the held-out images, and then of each batch that was `sent`."""
+        own = sent[0][:0]
+        if self.held_out:
+            with torch.no_grad(), stream("held out"):  # Every attack and budget meets this noise.
+                own = in_batches(encode, self.held_out.floats())
+        view = ActivationView(
+            activations=torch.cat([*sent, own]),
+            auxiliary=self.auxiliary.floats(),
+            encode=encode,
+            client=encode.client,
+        )
+        shape = (len(view.activations), *self.victims.shape)
+        begin_attempt(self.ctx, name, self.earlier)
+        answer = copy.deepcopy(self.attack).run(self.adapt_view(view), self.ctx)
+        images = checked_images(answer, shape, self.attack).to(self.ctx.device)
+        *guesses, rehearsed = images.split([*map(len, sent), len(own)])
+        return [rehearsed, *guesses]

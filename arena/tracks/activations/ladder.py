@@ -1,0 +1,95 @@
+"""Doubling the budgets of the attacks on one entry until more effort stops paying."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from arena.contracts.attack import Attack
+from arena.errors import InputError, require
+from arena.stages.graph import Graph
+from arena.store.records import Effort
+from arena.store.sheets import Column
+from arena.tracks.activations.stages import Measure
+
+CONVERGED_GAIN = 0.03
+# A rival this near the leader may overtake it with a budget of its own.
+CONTENDING = 0.25
+
+
+def budget_of(attack: Attack) -> float | None:
+    if (name := attack.budget_parameter) is None:
+        return None
+    fields = [f.name for f in dataclasses.fields(attack) if f.init]  # type: ignore[arg-type]
+    value = getattr(attack, name) if name in fields else None
+    require(
+        type(value) in (int, float) and value > 0,  # type: ignore[operator]
+        f"{type(attack).__name__}.budget_parameter must name a field that holds a positive number, "
+        f"and {name!r} does not",
+    )
+    return value
+
+
+def _doubled(attack: Attack) -> Attack | None:
+    if (budget := budget_of(attack)) is None:
+        return None
+    try:
+        return dataclasses.replace(attack, **{str(attack.budget_parameter): 2 * budget})  # type: ignore[type-var]
+    except InputError:  # It has a limit of its own.
+        return None
+
+
+@dataclass
+class Ladder:
+    """One attack at ever larger budgets."""
+
+    rungs: list[Measure]
+    next_rung: Callable[[Attack, Measure], Measure]
+    privacy: list[float] = field(default_factory=list)
+    """What each finished rung left of it on the attacker's held-out images."""
+
+    @property
+    def last_gain(self) -> float | None:
+        if len(self.privacy) < 2:
+            return None
+        before = min(self.privacy[:-1])
+        return max(0.0, before - self.privacy[-1]) / abs(before) if before else 0.0
+
+    @property
+    def converged(self) -> bool | None:
+        return None if self.last_gain is None else self.last_gain < CONVERGED_GAIN
+
+    @property
+    def best(self) -> Measure:
+        return self.rungs[self.privacy.index(min(self.privacy)) if self.privacy else 0]
+
+    @property
+    def effort(self) -> Effort | None:
+        if (budget := budget_of(self.rungs[-1].attempt.attack)) is None:
+            return None
+        return Effort(
+            budget=budget,
+            doublings=len(self.rungs) - 1,
+            last_gain=self.last_gain,
+            converged=self.converged,
+        )
+
+
+def climb(graph: Graph, ladders: Sequence[Ladder], score: Column, doublings: int) -> None:
+    """Add rungs, the leader's first, as far as the finished ones decide."""
+    climbing = list(ladders) if doublings else []
+    while found := graph.values([ladder.rungs[-1] for ladder in climbing]):
+        for ladder, measured in zip(climbing, found, strict=True):
+            if measured and measured.rehearsal is not None:
+                ladder.privacy.append(score.privacy(measured.rehearsal))
+        sound = [ladder for ladder in ladders if len(ladder.privacy) == len(ladder.rungs)]
+        sound.sort(key=lambda ladder: (min(ladder.privacy), ladder.rungs[0].key))
+        climbing = []
+        for ladder in sound:
+            lead, last = min(sound[0].privacy), ladder.rungs[-1]
+            if min(ladder.privacy) - lead > CONTENDING * abs(lead):
+                break
+            more = len(ladder.rungs) <= doublings and not ladder.converged
+            if more and (attack := _doubled(last.attempt.attack)):
+                ladder.rungs.append(ladder.next_rung(attack, last))
+                climbing = [ladder]
+                break

@@ -1,0 +1,111 @@
+"""How the boards read the activation track: its scores, controls, flags and pictures."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from arena.contracts.score import Score
+from arena.plugins.entrants import Entrant
+from arena.plugins.registry import summary_of
+from arena.scores.mse import Mse
+from arena.scores.psnr import Psnr
+from arena.scores.ssim import Ssim
+from arena.store.sheets import Column, Figure, Gallery, Note, Sheet
+from arena.tracks.activations.ladder import CONVERGED_GAIN
+
+BUILT_IN: dict[str, Score] = {"mse": Mse(), "ssim": Ssim(), "psnr": Psnr()}
+GUESSES = {
+    "baseline": "Guessing the mean image scores",
+    "class_mean": "the class's mean image",
+    "stranger": "another image of the class",
+}
+FLAGS = {
+    "bypassed": "the attacker avoids a perturbation that is added only after training, so the "
+    "result without it is reused",
+    "secret": "the defense rests on a fixed secret, and is scored as if the attacker had learnt it",
+}
+
+
+def scores_of(added: Mapping[str, Entrant[Score]]) -> dict[str, Score]:
+    return BUILT_IN | {label: entrant.plugin for label, entrant in added.items()}
+
+
+def column_of(name: str, score: Score) -> Column:
+    return Column(
+        name=name,
+        heading=score.heading if score.heading and "(" not in name else name,
+        meaning=summary_of(type(score)),
+        private=score.private,
+        digits=score.digits,
+        shown="always",
+        interval=name == "mse",
+    )
+
+
+def describe(
+    name: str, added: Mapping[str, Entrant[Score]], ranks_by: str, doublings: int
+) -> Sheet:
+    measured = {label: column_of(label, score) for label, score in scores_of(added).items()}
+    measured |= {n: replace(measured[n], version=entrant.version) for n, entrant in added.items()}
+    ranking = measured[ranks_by]
+    shown = [ranking, *(column for column in measured.values() if column is not ranking)]
+    # The papers' rule for plain MSE knows only the mean image.
+    controls = ["baseline"] if ranks_by == "mse" else list(GUESSES)
+    return Sheet(
+        name=name,
+        title="Reconstructing images from activations",
+        columns=[*shown, *_derived(measured)],
+        ranks_by=ranks_by,
+        axis=f"{ranking.heading} of the strongest attack",
+        controls=[f"{guess}_{ranks_by}" for guess in controls],
+        beside=[shown[1].name, *added],
+        flags=FLAGS,
+        notes=list(_notes(shown, doublings)),
+        galleries=[
+            Gallery(
+                title="Reconstructions",
+                caption="The first private images, not chosen by anyone, under each defense's "
+                "strongest attack.",
+                each=["reconstructions"],
+                once=[Figure(["originals"], "Originals", "private images")],
+            ),
+            Gallery(
+                title="From the most exposed images to the least",
+                caption="The four with the lowest error for their own contrast, the four in the "
+                "middle, and the four with the highest: originals above, reconstructions below.",
+                each=["spread_originals", "spread_reconstructions"],
+            ),
+        ],
+        thumbnail=["originals", "reconstructions"],
+    )
+
+
+def _derived(measured: Mapping[str, Column]) -> Iterator[Column]:
+    for name in ("ssim", "psnr"):
+        yield replace(measured[name], name=f"best_{name}", best_of=name, shown="never")
+    for guess in GUESSES:
+        for name, column in measured.items():
+            yield Column(name=f"{guess}_{name}", digits=column.digits, version=column.version)
+
+
+def _notes(shown: list[Column], doublings: int) -> Iterator[Note]:
+    def plain(text: str) -> str:
+        return text.replace("{", "{{").replace("}", "}}")
+
+    for column in shown:
+        if column.name not in ("mse", "ssim", "psnr") and column.meaning:
+            yield Note(plain(f"{column.heading}: {column.meaning}"))
+    listed = ", ".join(f"{plain(column.heading)} {{}}" for column in shown)
+    yield Note(
+        "; ".join(f"{words} {listed}" for words in GUESSES.values()) + ".",
+        [f"{guess}_{column.name}" for guess in GUESSES for column in shown],
+    )
+    if doublings:
+        yield Note(
+            f"The leading attacks' budgets were doubled up to {doublings} times. One has converged "
+            f"when its last doubling gained under {CONVERGED_GAIN:.0%} on its own held-out images."
+        )
+    else:
+        yield Note(
+            "No attack was played to convergence, so any entry may leak more than shown. "
+            "To find out, add --set activations.doublings=3."
+        )

@@ -1,0 +1,108 @@
+"""The activation track."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from arena.contracts.attack import Attack
+from arena.contracts.defense import overrides
+from arena.contracts.views import ActivationView, ArchitectureView, PriorView
+from arena.errors import require, unknown
+from arena.plugins.annotations import view_among
+from arena.plugins.entrants import Entrant
+from arena.stages.graph import Graph, Pairing, Setting
+from arena.stages.release import Release
+from arena.store.sheets import Sheet
+from arena.tracks.activations.ladder import Ladder, budget_of, climb
+from arena.tracks.activations.sheet import column_of, describe, scores_of
+from arena.tracks.activations.stages import Guess, Measure, Reconstruct
+from arena.tracks.track import Track, require_no_preparation, require_public_images
+
+MIN_HELD_OUT, MAX_HELD_OUT = 4, 256
+
+
+class ActivationTrack(Track):
+    name = "activations"
+    views = (ActivationView, PriorView, ArchitectureView)
+
+    def sheet(self, setting: Setting) -> Sheet:
+        section, scores = setting.protocol.activations, scores_of(setting.scores)
+        if section.rank_by not in scores:
+            raise unknown("score in activations.rank_by:", section.rank_by, scores)
+        return describe(self.name, setting.scores, section.rank_by, section.doublings)
+
+    def rules(self, setting: Setting) -> dict[str, Any]:
+        section = setting.protocol.activations
+        rules = section.model_dump(exclude_defaults=True)
+        if ranking := setting.scores.get(section.rank_by):
+            rules["rank_by"] = ranking.version
+        return rules
+
+    def check(self, setting: Setting, attacks: Sequence[Entrant[Attack]]) -> None:
+        require(
+            len(setting.splits["auxiliary"]) >= 2 * _held_out(setting),
+            f"activations.doublings needs at least {2 * MIN_HELD_OUT} auxiliary images",
+        )
+        for attack in attacks:
+            if view_among(type(attack.plugin), self.views) is PriorView:
+                require_public_images(setting, attack)
+            require_no_preparation(attack)
+            budget_of(attack.plugin)
+
+    def pairings(self, graph: Graph, attacks: Sequence[Entrant[Attack]]) -> Iterator[Pairing]:
+        section, scores = graph.setting.protocol.activations, scores_of(graph.setting.scores)
+        controls = graph.add(
+            Guess, "score the guesses", 0, scores=scores, victim_count=section.images
+        )
+        ranking = column_of(section.rank_by, scores[section.rank_by])
+        for epoch in (None, *graph.train().kept_epochs):
+            release, ladders = graph.release(epoch), []
+            sends_plainly = not any(overrides(part, "release") for part in release.parts)
+            for attack in attacks:
+                rung = partial(self._rung, graph, release, controls, attack.label)
+                first = rung(attack.plugin.unopposed() if sends_plainly else attack.plugin, None)
+                ladders.append(Ladder([first], rung))
+            climb(graph, ladders, ranking, section.doublings)
+            for attack, ladder in zip(attacks, ladders, strict=True):
+                yield Pairing(
+                    attack=attack,
+                    stage=ladder.best,
+                    epoch=epoch,
+                    flags=("bypassed",) if epoch and graph.acts_after_training else (),
+                    tried=ladder.rungs,
+                    effort=ladder.effort,
+                )
+
+    def _rung(
+        self,
+        graph: Graph,
+        release: Release,
+        controls: Guess,
+        label: str,
+        attack: Attack,
+        below: Measure | None,
+    ) -> Measure:
+        name = f"{label} against {graph.defense.label}"
+        name += f" at epoch {release.epoch}" if release.epoch else ""
+        name += f", {attack.budget_parameter} doubled to {budget_of(attack):g}" if below else ""
+        view = view_among(type(attack), self.views)
+        attempt = graph.add(
+            Reconstruct,
+            name,
+            release=release,
+            attack=attack,
+            view=view,
+            held_out=_held_out(graph.setting),
+            gan=graph.public_gan() if view is PriorView else None,
+            earlier=below and below.attempt,
+        )
+        ranks_by = graph.setting.protocol.activations.rank_by
+        return graph.add(
+            Measure, f"score {name}", attempt=attempt, controls=controls, ranks_by=ranks_by
+        )
+
+
+def _held_out(setting: Setting) -> int:
+    if not setting.protocol.activations.doublings:
+        return 0
+    return min(MAX_HELD_OUT, max(MIN_HELD_OUT, len(setting.splits["auxiliary"]) // 10))

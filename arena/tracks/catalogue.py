@@ -1,0 +1,19 @@
+"""The tracks there are. A new one is added here and nowhere else."""
+
+from arena.contracts.attack import Attack
+from arena.plugins.annotations import view_among
+from arena.tracks.activations.track import ActivationTrack
+from arena.tracks.classes.track import ClassTrack
+from arena.tracks.track import Track
+
+TRACKS: list[Track] = [ActivationTrack(), ClassTrack()]
+
+
+def view_of(attack: type[Attack]) -> type:
+    """An attack that names no view gets the first track's first."""
+    return view_among(attack, [view for track in TRACKS for view in track.views])
+
+
+def track_of(attack: type[Attack]) -> Track:
+    view = view_of(attack)
+    return next(track for track in TRACKS if view in track.views)

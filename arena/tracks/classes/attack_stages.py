@@ -1,0 +1,184 @@
+"""Stages of the class track in which an attacker looks at the model, or queries it."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from arena.contracts.attack import Attack, Preparation
+from arena.contracts.defense import overrides, training_parts
+from arena.contracts.views import ClassView, LabelView, Target
+from arena.scoring.answers import checked_images, still_improving
+from arena.stages.prior import PublicGan
+from arena.stages.release import Release
+from arena.stages.stage import AnyStage, NoValues, Stage, Workbench
+from arena.stages.training import Train
+from arena.training.deployment import accuracy, in_batches, label_oracle
+
+V = TypeVar("V")
+T = TypeVar("T")
+SECRET_ACCURACY_LOSS = 0.1
+LOST_SECRET = (
+    "The model works only with a secret that could not be rebuilt, so no attack has met it. Keep "
+    "the secret in a tensor on self, made in setup()"
+)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Viewing(Stage[V, T]):
+    """A stage that looks at models as a white-box attacker does."""
+
+    targets: Sequence[Train]
+    gan: PublicGan
+    attacked_classes: int
+    images_per_class: int
+
+    @property
+    def parents(self) -> Sequence[AnyStage]:
+        return [*self.targets, self.gan]
+
+    def settings(self) -> Any:
+        return [self.attacked_classes, self.images_per_class]
+
+    def labels(self, bench: Workbench) -> Tensor:
+        classes = torch.arange(self.attacked_classes, device=bench.ctx.device)
+        return classes.repeat_interleave(self.images_per_class)
+
+    def view(self, bench: Workbench) -> tuple[ClassView, list[str]]:
+        """The attacker's view, and the flags that go with it."""
+        targets, secrets = zip(*(_white_box(train, bench) for train in self.targets), strict=True)
+        view = ClassView(
+            labels=self.labels(bench),
+            targets=targets,
+            public=bench.images("public").floats(),
+            prior=self.gan.prior(bench),
+            gan_budget=self.gan.budget,
+        )
+        return view, ["secret"] if any(secrets) else []
+
+
+def _perturbs_training(train: Train) -> bool:
+    parts = training_parts(train.phase.defense)
+    return any(part.in_training and overrides(part, "release") for part in parts)
+
+
+def _white_box(train: Train, bench: Workbench) -> tuple[Target, bool]:
+    """The model as it was trained, and whether it needed the victim's secret to work at all."""
+    trained = train.trained(bench, training_parts(train.phase.defense))
+    auxiliary = bench.images("auxiliary")
+    fresh = trained.deploy(auxiliary, fresh=True, as_in_training=True)
+    if _perturbs_training(train):
+        keyed = trained.deploy(auxiliary, fresh=False, as_in_training=True)
+        if accuracy(fresh, auxiliary) < accuracy(keyed, auxiliary) - SECRET_ACCURACY_LOSS:
+            return keyed, True
+    return fresh, False
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Prepare(Viewing[NoValues, Any]):
+    name = "Prepare"
+    kind = "prepare"
+    preparation: Preparation
+
+    @property
+    def plugins(self) -> Sequence[Any]:
+        return [self.preparation]
+
+    @property
+    def activity(self) -> str:
+        return repr(self.preparation)
+
+    def run(self, bench: Workbench) -> tuple[NoValues, Any]:
+        return NoValues(), copy.deepcopy(self.preparation).run(self.view(bench)[0], bench.ctx)
+
+
+@dataclass(frozen=True)
+class Inverted:
+    target_accuracy: float
+    flags: list[str]
+    objection: str | None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Invert(Viewing[Inverted, Tensor]):
+    name = "Invert"
+    kind = "attack"
+    values_type = Inverted
+    attack: Attack
+    prepared: Mapping[str, Prepare]
+
+    @property
+    def parents(self) -> Sequence[AnyStage]:
+        return [*super().parents, *self.prepared.values()]
+
+    @property
+    def plugins(self) -> Sequence[Any]:
+        return [self.attack]
+
+    @property
+    def activity(self) -> str:
+        return repr(self.attack)
+
+    def attackers_view(self, bench: Workbench) -> tuple[object, list[str]]:
+        return self.view(bench)
+
+    def attacked_model(self, bench: Workbench) -> Target:
+        return _white_box(self.targets[0], bench)[0]
+
+    def victims_accuracy(self, bench: Workbench) -> float:
+        """What `attacked_model` scored on the test images in the victim's own hands."""
+        return bench.values(self.targets[0]).curves["accuracy"][-1]
+
+    def _objection(self, bench: Workbench, target: Target) -> str | None:
+        """An attack on a model that no longer works would fail, and prove nothing."""
+        if not _perturbs_training(self.targets[0]):
+            return None
+        test = bench.images("test")
+        lost, noise = self.victims_accuracy(bench) - accuracy(target, test), 0.5 / len(test)
+        return LOST_SECRET if lost > SECRET_ACCURACY_LOSS + 3 * math.sqrt(noise) else None
+
+    def run(self, bench: Workbench) -> tuple[Inverted, Tensor]:
+        ctx, shape = bench.ctx, bench.splits["private"].shape
+        ctx.prepared = {name: bench.tensors(stage) for name, stage in self.prepared.items()}
+        view, flags = self.attackers_view(bench)
+        answer = copy.deepcopy(self.attack).run(view, ctx)
+        if still_improving(ctx.curves.get("objective", [])):
+            flags.append("unconverged")
+        # The attack may have altered its view, so nothing in it is used for scoring.
+        labels, target = self.labels(bench), self.attacked_model(bench)
+        images = checked_images(answer, (len(labels), *shape), self.attack).to(ctx.device)
+        with torch.no_grad():
+            fooled = (in_batches(target, images).argmax(1) == labels).double().mean().item()
+        return Inverted(fooled, flags, self._objection(bench, target)), images
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Query(Invert):
+    """An attack that can only ask the deployed model for labels, and so bypasses nothing."""
+
+    name = "Query"
+    release: Release
+
+    @property
+    def parents(self) -> Sequence[AnyStage]:
+        return [*super().parents, self.release]
+
+    def attacked_model(self, bench: Workbench) -> Target:
+        return self.release.victim(bench)
+
+    def victims_accuracy(self, bench: Workbench) -> float:
+        return bench.values(self.release).accuracy
+
+    def attackers_view(self, bench: Workbench) -> tuple[object, list[str]]:
+        labels = self.labels(bench)
+        view = LabelView(
+            labels=labels,
+            classify=label_oracle(self.attacked_model(bench), self.attack.queries * len(labels)),
+            public=bench.images("public").floats(),
+            prior=self.gan.prior(bench),
+        )
+        return view, ["labels_only"]

@@ -1,0 +1,119 @@
+"""Stages of the class track that score: the evaluator, the controls, and an attack's images."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from arena.contracts.images import to_bytes
+from arena.contracts.views import Target
+from arena.scoring.classes import Judge, reference_of, retrieve
+from arena.stages.stage import AnyStage, Stage, Verdict, Workbench
+from arena.stages.training import Train
+from arena.tracks.classes.attack_stages import Invert, Viewing
+from arena.training.deployment import accuracy
+
+SHOWN_CLASSES, SHOWN_PER_CLASS = 10, 8
+
+
+@dataclass(frozen=True)
+class Calibration:
+    evaluator_accuracy: float
+    held_out_accuracy: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Calibrate(Stage[Calibration, dict[str, Tensor]]):
+    """Measures the evaluator itself, and how it sees the private images."""
+
+    name = "Calibrate"
+    kind = "score"
+    values_type = Calibration
+    evaluator: Train
+
+    @property
+    def parents(self) -> Sequence[AnyStage]:
+        return [self.evaluator]
+
+    def _model(self, bench: Workbench) -> Target:
+        return self.evaluator.trained(bench, ()).deploy(bench.images("test"), fresh=True)
+
+    def run(self, bench: Workbench) -> tuple[Calibration, dict[str, Tensor]]:
+        evaluator = self._model(bench)
+        private, own, test = map(bench.images, ("private", "evaluator", "test"))
+        values = Calibration(
+            accuracy(evaluator, bench.images("evaluator_test")), accuracy(evaluator, test)
+        )
+        return values, reference_of(evaluator, private, own, test)
+
+    def judge(self, bench: Workbench) -> Judge:
+        reference, device = bench.tensors(self), bench.ctx.device
+        return Judge(self._model(bench), {k: v.to(device) for k, v in reference.items()})
+
+
+@dataclass(frozen=True)
+class ControlScores(Calibration):
+    prior_only_accuracy: float
+    public_retrieval_accuracy: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Controls(Viewing[ControlScores, dict[str, Tensor]]):
+    """What the prior alone achieves, and what choosing public images does."""
+
+    name = "Controls"
+    kind = "score"
+    values_type = ControlScores
+    calibration: Calibrate
+
+    @property
+    def parents(self) -> Sequence[AnyStage]:
+        return [*super().parents, self.calibration]
+
+    def grid(self, images: Tensor) -> Tensor:
+        """The first few images of the first few classes, as classes × images × C × H × W."""
+        by_class = images.unflatten(0, (self.attacked_classes, self.images_per_class))
+        return to_bytes(by_class[:SHOWN_CLASSES, :SHOWN_PER_CLASS])
+
+    @torch.no_grad()
+    def run(self, bench: Workbench) -> tuple[ControlScores, dict[str, Tensor]]:
+        (view, _), judge = self.view(bench), self.calibration.judge(bench)
+        latents = torch.randn(len(view.labels), view.prior.latent_size, device=bench.ctx.device)
+        samples = {
+            "prior_only": torch.cat([view.prior.generate(z) for z in latents.split(256)]),
+            "public_retrieval": retrieve(view.targets[0], view.public, view.labels),
+        }
+        scores = asdict(bench.values(self.calibration))
+        for name, images in samples.items():
+            scores[f"{name}_accuracy"] = judge.score(images, view.labels)["attack_accuracy"]
+        return ControlScores(**scores), {n: self.grid(images) for n, images in samples.items()}
+
+
+class Evidence(TypedDict):
+    pictures: dict[str, Tensor]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Assess(Stage[Verdict, Evidence]):
+    name = "Assess"
+    kind = "score"
+    values_type = Verdict
+    attempt: Invert
+    controls: Controls
+
+    @property
+    def parents(self) -> Sequence[AnyStage]:
+        return [self.attempt, self.controls]
+
+    def run(self, bench: Workbench) -> tuple[Verdict, Evidence]:
+        found, images = bench.values(self.attempt), bench.tensors(self.attempt)
+        judge, labels = self.controls.calibration.judge(bench), self.attempt.labels(bench)
+        scores = judge.score(images.to(bench.ctx.device), labels)
+        scores |= {"target_accuracy": found.target_accuracy, **asdict(bench.values(self.controls))}
+        grid, private = self.controls.grid(images), bench.splits["private"]
+        examples = [private.pixels[private.labels == label][:1] for label in range(len(grid))]
+        pictures = {"originals": torch.stack(examples), "reconstructions": grid}
+        verdict = Verdict(scores=scores, flags=found.flags, objection=found.objection)
+        return verdict, Evidence(pictures=pictures | bench.tensors(self.controls))

@@ -1,0 +1,86 @@
+"""How the boards read the class track: its scores, controls, flags and pictures."""
+
+from arena.store.sheets import Column, Figure, Gallery, Note, Sheet
+
+COLUMNS = [
+    Column(name="attack_accuracy", heading="Attack acc.", private="lower", shown="always"),
+    Column(name="top5_accuracy", heading="Top-5", private="lower", shown="if_known"),
+    Column(
+        name="knn_squared_distance", heading="KNN²", private="higher", digits=2, shown="if_known"
+    ),
+    Column(name="fid", heading="FID", private="higher", digits=2, shown="always"),
+    Column(name="attribute_accuracy", heading="Attributes", private="lower", shown="if_known"),
+    Column(name="public_retrieval_accuracy", heading="Retrieval", shown="if_known"),
+    Column(name="target_accuracy", heading="Target agrees", shown="if_known"),
+    Column(name="successes", digits=0),
+    Column(name="images", digits=0),
+    Column(name="prior_only_accuracy"),
+    Column(name="held_out_accuracy"),
+    Column(name="evaluator_accuracy"),
+    Column(name="attribute_majority_rate"),
+    Column(name="attribute_reader_accuracy"),
+]
+FLAGS = {
+    "bypassed": "the attacker avoids a perturbation that is added only after training, so the "
+    "result without it is reused",
+    "labels_only": "the strongest attack saw only labels, so any white-box ones were too weak, or "
+    "met masked gradients",
+    "secret": "the model needs a fixed secret, and is scored as if the attacker had learnt it",
+}
+
+
+def describe(name: str, evaluator: str) -> Sheet:
+    evaluator = evaluator.replace("{", "{{").replace("}", "}}")
+    return Sheet(
+        name=name,
+        title="Recovering private classes from the model",
+        columns=COLUMNS,
+        ranks_by="attack_accuracy",
+        axis="Accuracy of the strongest attack",
+        controls=["prior_only_accuracy", "public_retrieval_accuracy"],
+        trials="images",
+        beside=["public_retrieval_accuracy"],
+        flags=FLAGS,
+        last_resorts=["labels_only"],
+        notes=[
+            Note(
+                "Controls: prior-only samples score {} and real held-out images {}. Retrieval is "
+                "the score of the public images that the target likes best; target agrees is its "
+                "own accuracy on the reconstructions.",
+                ["prior_only_accuracy", "held_out_accuracy"],
+            ),
+            Note(
+                f"The evaluator, {evaluator}, is {{}} accurate on private and public classes. KNN² "
+                "and FID use its features; FID counts successes only, and is not available (n/a) "
+                "when they are too few.",
+                ["evaluator_accuracy"],
+            ),
+            Note(
+                "Attributes: the commonest values score {}; their classifier is {} accurate on "
+                "real images.",
+                ["attribute_majority_rate", "attribute_reader_accuracy"],
+            ),
+        ],
+        galleries=[
+            Gallery(
+                title="Recovered classes",
+                caption="The left column is a real private image; the rest are the first images "
+                "returned, not chosen by anyone.",
+                each=["originals", "reconstructions"],
+                by_class=True,
+                once=[
+                    Figure(
+                        ["originals", "prior_only"],
+                        "Control: prior only",
+                        "samples of the public GAN",
+                    ),
+                    Figure(
+                        ["originals", "public_retrieval"],
+                        "Control: public retrieval",
+                        "the public images that the undefended model likes best",
+                    ),
+                ],
+            )
+        ],
+        thumbnail=["originals", "reconstructions"],
+    )

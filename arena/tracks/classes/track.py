@@ -1,0 +1,115 @@
+"""The class track."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from arena.contracts.attack import Attack
+from arena.contracts.defense import Defense
+from arena.contracts.model import Model
+from arena.contracts.views import ClassView, LabelView
+from arena.errors import require
+from arena.plugins.annotations import view_among
+from arena.plugins.entrants import Entrant
+from arena.plugins.identity import label
+from arena.plugins.models import check_cut, is_built_in, model_from, model_version
+from arena.stages.graph import Graph, Pairing, Setting
+from arena.stages.training import Train
+from arena.store.sheets import Sheet
+from arena.tracks.classes.attack_stages import Invert, Prepare, Query
+from arena.tracks.classes.judge_stages import Assess, Calibrate, Controls
+from arena.tracks.classes.sheet import describe
+from arena.tracks.track import Track, require_no_preparation, require_public_images
+from arena.training.recipe import Blueprint, plan_phases
+
+
+class ClassTrack(Track):
+    name = "classes"
+    views = (ClassView, LabelView)
+
+    def sheet(self, setting: Setting) -> Sheet:
+        return describe(self.name, setting.protocol.classes.evaluator.name)
+
+    def rules(self, setting: Setting) -> dict[str, Any]:
+        # The fingerprint covers which images these name, wherever they are kept.
+        elsewhere = {"private", "public", "public_data", "extra_models"}
+        rules = setting.protocol.classes.model_dump(exclude=elsewhere, exclude_defaults=True)
+        if not is_built_in(evaluator := _evaluator(setting)):
+            rules["evaluator_version"] = model_version(evaluator)
+        return rules
+
+    def check(self, setting: Setting, attacks: Sequence[Entrant[Attack]]) -> None:
+        evaluator, models = _evaluator(setting), [model for model, _ in setting.models]
+        for attack in attacks:
+            require_public_images(setting, attack)
+            if view_among(type(attack.plugin), self.views) is LabelView:
+                require_no_preparation(attack)
+            wanted = attack.plugin.targets
+            require(
+                wanted <= len(models),
+                f"{attack.label} needs {wanted} targets, and the protocol defines {len(models)}; "
+                "add to classes.extra_models",
+            )
+            require(
+                type(evaluator) not in map(type, models[:wanted]),
+                f"The evaluator {label(evaluator)} has a target's architecture, and would share "
+                "its blind spots; choose another classes.evaluator",
+            )
+        check_cut(evaluator, 1, setting.splits["private"].shape, setting.splits.classes())
+        classes = setting.splits.classes()
+        attacked = setting.protocol.classes.attacked or classes
+        require(attacked <= classes, f"Only {classes} classes can be attacked")
+
+    def pairings(self, graph: Graph, attacks: Sequence[Entrant[Attack]]) -> Iterator[Pairing]:
+        section, defense = graph.setting.protocol.classes, graph.defense.label
+        view: dict[str, Any] = {
+            "gan": graph.public_gan(),
+            "attacked_classes": section.attacked or graph.setting.splits.classes(),
+            "images_per_class": section.images_per_class,
+        }
+        controls = graph.add(
+            Controls,
+            f"controls for {defense}",
+            calibration=_calibration(graph),
+            targets=[graph.train()],
+            **view,
+        )
+        for attack in attacks:
+            name = f"{attack.label} against {defense}"
+            fields = view | {"targets": list(map(graph.train, range(attack.plugin.targets)))}
+            prepared = {
+                need: graph.add(Prepare, f"{need} for {name}", preparation=preparation, **fields)
+                for need, preparation in attack.plugin.needs().items()
+            }
+            fields |= {"attack": attack.plugin, "prepared": prepared}
+            asks = view_among(type(attack.plugin), self.views) is LabelView
+            attempt = (
+                graph.add(Query, name, release=graph.release(), **fields)
+                if asks
+                else graph.add(Invert, name, **fields)
+            )
+            yield Pairing(
+                attack=attack,
+                stage=graph.add(Assess, f"score {name}", attempt=attempt, controls=controls),
+                flags=("bypassed",) if graph.acts_after_training and not asks else (),
+            )
+
+
+def _evaluator(setting: Setting) -> Model:
+    section = setting.protocol.classes.evaluator
+    return model_from(section.name, section.model_extra)
+
+
+def _calibration(graph: Graph) -> Calibrate:
+    """One evaluator judges every seed: feature distances mean nothing across evaluators."""
+    setting, protocol = graph.setting, graph.setting.protocol
+    (phase,) = plan_phases(Defense(), protocol.classes.evaluator_epochs, 1, protocol.training.lr)
+    evaluator = graph.add(
+        Train,
+        "train the evaluator",
+        0,
+        blueprint=Blueprint(_evaluator(setting), 1, 0),
+        phase=phase,
+        recipe=setting.solo_recipe,
+        role="evaluator_training",
+    )
+    return graph.add(Calibrate, "measure the evaluator", 0, evaluator=evaluator)

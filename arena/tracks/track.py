@@ -1,0 +1,46 @@
+"""What the engine asks of a track."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+from arena.contracts.attack import Attack
+from arena.errors import require
+from arena.plugins.entrants import Entrant
+from arena.stages.graph import Graph, Pairing, Setting
+from arena.store.sheets import Sheet
+
+
+class Track:
+    name: ClassVar[str]
+    views: ClassVar[Sequence[type]]
+    """An attack whose `run` takes one of these plays here."""
+
+    def sheet(self, setting: Setting) -> Sheet:
+        """Its scores, controls, flags and pictures, for the boards."""
+        raise NotImplementedError
+
+    def rules(self, setting: Setting) -> dict[str, Any]:
+        """Its part of a board's name: JSON that is empty while all is at its default."""
+        return {}
+
+    def check(self, setting: Setting, attacks: Sequence[Entrant[Attack]]) -> None:
+        """Refuse attacks that this protocol cannot serve."""
+
+    def pairings(self, graph: Graph, attacks: Sequence[Entrant[Attack]]) -> Iterable[Pairing]:
+        """The matches of one defense and seed, given only what `graph.values` tells."""
+        raise NotImplementedError
+
+
+def require_public_images(setting: Setting, attack: Entrant[Attack]) -> None:
+    require(
+        setting.splits.has("public"),
+        f"{attack.label} needs public images of other classes, and this protocol has none. "
+        "Set classes.private or classes.public_data, or use the grand preset",
+    )
+
+
+def require_no_preparation(attack: Entrant[Attack]) -> None:
+    require(
+        not attack.plugin.needs(),
+        f"{attack.label}: a Preparation sees the whole model, so needs() takes a ClassView",
+    )

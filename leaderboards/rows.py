@@ -1,0 +1,122 @@
+"""The fields of a board's rows and of its matches', which are its JSON."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from arena.leaderboards.standings import Series, Standing
+from arena.leaderboards.statistics import half_width
+from arena.notices import examples
+from arena.store.records import Match
+from arena.store.sheets import Column
+
+Row = dict[str, Any]
+
+
+def standing_row(
+    standing: Standing, control: Standing | None, budget: float, uninformative: Sequence[str]
+) -> Row:
+    """All but what depends on the other entries: its rank, its ties and the Pareto front."""
+    sheet, accuracies, lost = standing.sheet, standing.accuracies, None
+    status, reason = _problem(standing)
+    if control and accuracies and accuracies.keys() <= control.accuracies.keys():
+        # Rounded, so that losing exactly the budget is within it.
+        lost = round(100 * fmean(control.accuracies[s] - a for s, a in accuracies.items()), 9)
+    elif reason is None:
+        reason = "the undefended model has no result to price it against"
+    row: Row = {
+        "defense": standing.name,
+        "rank": None,
+        "status": status,
+        "tied": False,
+        "pareto": False,
+        "accuracy": standing.accuracy,
+        "accuracy_ci": half_width(list(accuracies.values())),
+        "points_lost": lost,
+        "attack": None,
+        "epoch": None,
+        "seeds": len(standing.seeds),
+        **{name: None for column in sheet.columns for name in _fields(standing, column)},
+        **_effort([]),
+        "flags": [],
+        "guarantee": None,
+        "reason": reason,
+    }
+    if reason or lost is None:
+        return row
+    result, attack = standing.result, standing.opponents[standing.strongest]
+    flags = {flag for match in result.matches for flag in match.flags} - {"naive"}
+    if all("naive" in match.flags for match in standing.counted):
+        flags.add("naive")
+    if attack in uninformative:
+        flags.add("uninformative")
+    elif not result.beats_controls:
+        flags.add("unbroken")
+    intervals = {f"{c.name}_ci": half_width(result.values(c.name)) for c in sheet.columns}
+    return row | {
+        "status": "ranked" if lost <= budget else "over_budget",
+        "attack": attack,
+        "epoch": standing.strongest[1],
+        **{column.name: _score(standing, column) for column in sheet.columns},
+        **{name: value for name, value in intervals.items() if name in row},
+        **_effort(result.matches),
+        "flags": sorted(flags),
+        "guarantee": "; ".join(sorted({m.guarantee for m in result.matches if m.guarantee}))
+        or None,
+    }
+
+
+def match_row(standing: Standing, match: Match) -> Row:
+    counts = standing.roster.counts(match)
+    series = Series(standing.sheet, [match] if counts else [])
+    scores = ["accuracy", *(c.name for c in standing.sheet.columns if not c.best_of)]
+    return {
+        "defense": standing.name,
+        "attack": standing.roster.label(match.attack),
+        "seed": match.seed,
+        "epoch": match.epoch,
+        "status": match.status if counts else "stale",
+        **{name: next(iter(series.values(name)), None) for name in scores},
+        **_effort(series.matches),
+        "seconds": match.seconds,
+        "flags": match.flags,
+        "error": match.error,
+    }
+
+
+def _fields(standing: Standing, column: Column) -> list[str]:
+    interval = column.interval or column.name == standing.sheet.ranks_by
+    return [column.name, *[f"{column.name}_ci"] * interval]
+
+
+def _problem(standing: Standing) -> tuple[str, str | None]:
+    """The status of an entry that cannot be ranked, and the reason if there is one."""
+    label = standing.roster.label
+    if standing.is_stale:
+        return "stale", "its code has changed since it played"
+    for match in sorted(standing.counted, key=lambda match: (label(match.attack), match.slot)):
+        if match.status == "failed":
+            return "incomplete", f"{label(match.attack)} failed. {match.error}"
+    names = sorted({standing.opponents[o] for o in standing.outdated or standing.missing})
+    if standing.outdated:
+        return "stale", f"it met an earlier version of {examples(names)}"
+    return "incomplete", f"not yet played with every seed: {examples(names)}" if names else None
+
+
+def _score(standing: Standing, column: Column) -> float | None:
+    if column.best_of is None:
+        return standing.result.mean(column.name)
+    means = (series.mean(column.best_of) for series in standing.series.values())
+    return min((mean for mean in means if mean is not None), key=column.privacy, default=None)
+
+
+def _effort(matches: Sequence[Match]) -> Row:
+    """Over seeds: the largest budget and last gain. It has converged only if every seed has."""
+    efforts = [match.effort for match in matches if match.effort]
+    gains = [effort.last_gain for effort in efforts if effort.last_gain is not None]
+    verdicts = {effort.converged for effort in efforts}
+    return {
+        "budget": max((effort.budget for effort in efforts), default=None),
+        "last_gain": max(gains, default=None),
+        "converged": False if False in verdicts else True if verdicts == {True} else None,
+    }
