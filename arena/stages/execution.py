@@ -20,6 +20,7 @@ from arena.seeding import stream
 from arena.stages.stage import AnyStage, Workbench
 from arena.store.cache import Receipt, StageCache
 from arena.store.codec import pack, unpack
+from arena.store.format_1 import upgraded_checkpoint
 from arena.store.volume import StoreError
 
 
@@ -60,7 +61,7 @@ class _StoreMonitor(Monitor):
             return {}
         checkpoint, seconds = unpack(content)
         self.started -= seconds
-        return dict(checkpoint)
+        return upgraded_checkpoint(checkpoint)
 
 
 @contextmanager

@@ -4,13 +4,19 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
+from arena.store import format_1
 from arena.store.records import BoardInfo, Entry, Match, info_from, match_from
 from arena.store.roster import Roster
 from arena.store.volume import Volume
 
 
 def roster_from(entries: Iterable[dict[str, Any]], matches: list[dict[str, Any]]) -> Roster:
-    return Roster([Entry(**value) for value in entries], map(match_from, matches))
+    """From records of any format."""
+    old_entries, old_matches = format_1.upgraded_matches(filter(format_1.is_old_match, matches))
+    return Roster(
+        [*old_entries, *(Entry(**value) for value in entries)],
+        [*old_matches, *(match_from(v) for v in matches if not format_1.is_old_match(v))],
+    )
 
 
 class Boards:
@@ -24,7 +30,7 @@ class Boards:
         value = self.volume.read_json(f"boards/{board}/board.json")
         if value is None:
             return None
-        return info_from(value)
+        return info_from(value) if "sheets" in value else format_1.upgraded_info(value)
 
     def infos(self) -> list[BoardInfo]:
         """Of every board, the one last played last."""

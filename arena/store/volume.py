@@ -12,7 +12,7 @@ from arena.hashing import digest
 from arena.notices import without_passwords
 from arena.store.atomic import replacing
 
-FORMAT = 1
+FORMAT = 2
 _MARKER = "format.json"
 
 
