@@ -6,16 +6,17 @@ It has few parameters on purpose, since whatever is fitted to the original inven
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from arena.scoring.changes import inside, places, recolour, sample, smooth, without_rim
 from arena.scoring.pixels import mse
-from arena.scoring.warps import find_warps, inside, places, recolour, sample, smooth
+from arena.scoring.warps import find_warps
 
-# An error of 2.5 grey levels in 255, which nobody sees. Without a floor one perfect image would
-# take the geometric mean to zero. Good attacks on digits stay three times above it.
-ERROR_FLOOR = 1e-4
-_MAX_SHARPENING = 0.6
+# About 1.4 grey levels in 255, which nobody sees. Without a floor, one perfect image would take
+# the geometric mean to zero. The best attacks on digits stay ten times above it.
+ERROR_FLOOR = 3e-5
+_MAX_SHARPENING = 0.6  # Enough for bilinear resampling, too little for a real blur.
+_INPAINTING = ((0.02, 1.0), (0.12, 0.002))  # Reach, as a share of a side, and weight.
 _CHUNK_VALUES, _CHUNK_IMAGES = 2**20, 32
 
 
@@ -58,23 +59,49 @@ def _align_chunk(guesses: Tensor, originals: Tensor) -> Tensor:
         x.float().nan_to_num().clamp(0, 1).contiguous() for x in (guesses, originals)
     )
     at = places(find_warps(guess, original), *guess.shape[2:])
-    best = guesses.clamp(0, 1)
-    for warped in _fillings(guess, at):
-        changed = _sharpen(recolour(warped, original), original).clamp(0, 1).to(best.dtype)
-        nearer = mse(changed, originals) < mse(best, originals)
-        best = torch.where(nearer.view(-1, 1, 1, 1), changed, best)
-    return best
+    fits = [recolour(filled, original) for filled in _fillings(guess, at)]
+    changed = _sharpen(_nearest(fits, original), original).to(guesses.dtype)
+    return _nearest([guesses.clamp(0, 1), changed.clamp(0, 1)], originals)
+
+
+def _nearest(candidates: list[Tensor], originals: Tensor) -> Tensor:
+    errors = torch.stack([mse(candidate, originals) for candidate in candidates])
+    chosen = errors.nan_to_num(torch.inf).argmin(0)
+    return torch.stack(candidates)[chosen, torch.arange(len(chosen), device=chosen.device)]
 
 
 def _fillings(guesses: Tensor, at: Tensor) -> list[Tensor]:
-    """The warped guesses, with each way to fill what lies outside them. None reads the original."""
-    continued = sample(guesses, at, "bicubic")
-    wrapped = sample(guesses, (at + 1) % 2 - 1, "bicubic")
-    return [continued, wrapped]
+    """The warped guesses, with each way to fill what they do not show. None reads the original."""
+    warped, shown = sample(guesses, at, "bicubic"), inside(at)
+    core = without_rim(shown)
+    some = warped[..., ::3, ::3].flatten(2).sort(2).values
+    background = some[..., some.shape[2] // 2, None, None]
+    return [
+        warped,
+        _inpaint(warped, shown),
+        _inpaint(warped, core),
+        background.lerp(warped, core),
+        sample(guesses, (at + 1) % 2 - 1, "bicubic"),  # A shift that wrapped around lost nothing.
+    ]
+
+
+def _inpaint(images: Tensor, known: Tensor) -> Tensor:
+    """Fills each unknown pixel with a mean of the known ones, the wider the farther they are."""
+    weighted = torch.cat([images * known, known], 1)
+    height, width = images.shape[2:]
+    total = torch.zeros_like(weighted)
+    for reach, weight in _INPAINTING:
+        total += weight * (_decay(height, reach, images) @ weighted @ _decay(width, reach, images))
+    return (total[:, :-1] / total[:, -1:].clamp(min=1e-12)).lerp(images, known)
+
+
+def _decay(side: int, reach: float, like: Tensor) -> Tensor:
+    positions = torch.arange(side, device=like.device, dtype=like.dtype) / side
+    return (-((positions[:, None] - positions).abs() / reach).clamp(max=20)).exp()
 
 
 def _sharpen(images: Tensor, originals: Tensor) -> Tensor:
-    """Gives back the detail that resampling took. It never blurs, which would hide real noise."""
+    """Gives back the detail that resampling took. It never smooths real noise away."""
     detail = images - smooth(images)
     wanted = (detail * (originals - images)).sum((1, 2, 3), keepdim=True)
     amount = wanted / detail.square().sum((1, 2, 3), keepdim=True).clamp(min=1e-12)
