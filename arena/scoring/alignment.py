@@ -17,7 +17,7 @@ from arena.scoring.warps import find_warps
 ERROR_FLOOR = 3e-5
 _MAX_SHARPENING = 0.6  # Enough for bilinear resampling, too little for a real blur.
 _INPAINTING = ((0.02, 1.0), (0.12, 0.002))  # Reach, as a share of a side, and weight.
-_CHUNK_VALUES, _CHUNK_IMAGES = 2**20, 32
+_CHUNK_VALUES, _CHUNK_IMAGES = 2**18, 32
 
 
 @torch.no_grad()
@@ -59,40 +59,38 @@ def _align_chunk(guesses: Tensor, originals: Tensor) -> Tensor:
         x.float().nan_to_num().clamp(0, 1).contiguous() for x in (guesses, originals)
     )
     at = places(find_warps(guess, original), *guess.shape[2:])
-    fits = [recolour(filled, original) for filled in _fillings(guess, at)]
+    filled = _fillings(guess, at)
+    fits = recolour(filled.flatten(0, 1), original.repeat(len(filled), 1, 1, 1)).view_as(filled)
     changed = _sharpen(_nearest(fits, original), original).to(guesses.dtype)
-    return _nearest([guesses.clamp(0, 1), changed.clamp(0, 1)], originals)
+    return _nearest(torch.stack([guesses, changed]).clamp(0, 1), originals)
 
 
-def _nearest(candidates: list[Tensor], originals: Tensor) -> Tensor:
+def _nearest(candidates: Tensor, originals: Tensor) -> Tensor:
     errors = torch.stack([mse(candidate, originals) for candidate in candidates])
     chosen = errors.nan_to_num(torch.inf).argmin(0)
-    return torch.stack(candidates)[chosen, torch.arange(len(chosen), device=chosen.device)]
+    return candidates[chosen, torch.arange(len(chosen), device=chosen.device)]
 
 
-def _fillings(guesses: Tensor, at: Tensor) -> list[Tensor]:
+def _fillings(guesses: Tensor, at: Tensor) -> Tensor:
     """The warped guesses, with each way to fill what they do not show. None reads the original."""
     warped, shown = sample(guesses, at, "bicubic"), inside(at)
     core = without_rim(shown)
     some = warped[..., ::3, ::3].flatten(2).sort(2).values
     background = some[..., some.shape[2] // 2, None, None]
-    return [
-        warped,
-        _inpaint(warped, shown),
-        _inpaint(warped, core),
-        background.lerp(warped, core),
-        sample(guesses, (at + 1) % 2 - 1, "bicubic"),  # A shift that wrapped around lost nothing.
-    ]
+    wrapped = sample(guesses, (at + 1) % 2 - 1, "bicubic")  # A shift that wraps loses nothing.
+    plain = torch.stack([warped, wrapped, background.lerp(warped, core)])
+    return torch.cat([plain, _inpaint(warped, torch.stack([shown, core]))])
 
 
 def _inpaint(images: Tensor, known: Tensor) -> Tensor:
     """Fills each unknown pixel with a mean of the known ones, the wider the farther they are."""
-    weighted = torch.cat([images * known, known], 1)
+    weighted = torch.cat([images * known, known], -3)
     height, width = images.shape[2:]
     total = torch.zeros_like(weighted)
     for reach, weight in _INPAINTING:
-        total += weight * (_decay(height, reach, images) @ weighted @ _decay(width, reach, images))
-    return (total[:, :-1] / total[:, -1:].clamp(min=1e-12)).lerp(images, known)
+        total += weight * _decay(height, reach, images) @ (weighted @ _decay(width, reach, images))
+    sums, weights = total[..., :-1, :, :], total[..., -1:, :, :]
+    return (sums / weights.clamp(min=1e-12)).lerp(images, known)
 
 
 def _decay(side: int, reach: float, like: Tensor) -> Tensor:

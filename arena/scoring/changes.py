@@ -44,7 +44,7 @@ def recolour(images: Tensor, originals: Tensor, weights: Tensor | None = None) -
     # Along these axes the colours are uncorrelated, so each is fitted and bounded by itself.
     variances, axes = torch.linalg.eigh(weighted @ x.mT)
     covariances = (y - mean) @ weighted.mT @ axes
-    least = covariances.norm(dim=1) / MAX_GAIN + TINY
+    least = covariances.square().sum(1).sqrt() / MAX_GAIN + TINY
     mixing = (covariances / torch.maximum(variances, least)[:, None]) @ axes.mT
     return torch.baddbmm(mean, mixing, x).view_as(originals)
 
