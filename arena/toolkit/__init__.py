@@ -3,6 +3,7 @@
 from arena.contracts.model import evaluating
 from arena.contracts.views import Prior, Target
 from arena.scoring.pixels import mse, ssim
+from arena.toolkit.decoder_training import train_decoder
 from arena.toolkit.descent import descend, mismatch, total_variation
 from arena.toolkit.gan import Discriminator, Generator, gan_optimizers
 from arena.toolkit.inverter_training import train_inverter
@@ -13,6 +14,7 @@ from arena.toolkit.latent_search import (
     search_distributions,
     search_points,
 )
+from arena.toolkit.muon import Muon
 from arena.training.augment import augment
 from arena.training.deployment import batch_size, in_batches
 from arena.training.recipe import decay
@@ -22,6 +24,7 @@ __all__ = [
     "Generator",
     "Inverter",
     "Level",
+    "Muon",
     "Prior",
     "Target",
     "as_map",
@@ -40,5 +43,6 @@ __all__ = [
     "search_points",
     "ssim",
     "total_variation",
+    "train_decoder",
     "train_inverter",
 ]
