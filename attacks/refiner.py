@@ -29,7 +29,7 @@ class Refiner(Attack):
 
     steps: int = 4000
     rounds: int = 4
-    width: int = 64
+    width: int = 48
     adaptive: bool = True
 
     def __post_init__(self) -> None:

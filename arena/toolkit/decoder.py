@@ -20,7 +20,8 @@ class _Round(nn.Module):
         super().__init__()
         self.read = nn.Conv2d(inputs, width, 1)
         self.think = nn.Sequential(
-            nn.Conv2d(width, width, 3, padding=1), nn.GELU(), nn.Conv2d(width, width, 1)
+            *(nn.GELU(), nn.Conv2d(width, width, 3, padding=1)),
+            *(nn.GELU(), nn.Conv2d(width, width, 3, padding=1)),
         )
         self.draw = nn.Conv2d(width, outputs, 1)
         self.stride = nn.Parameter(torch.zeros(()))

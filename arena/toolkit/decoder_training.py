@@ -29,7 +29,7 @@ def train_decoder(
     *,
     steps: int,
     rounds: int = 4,
-    width: int = 64,
+    width: int = 48,
     ctx: Context | None = None,
 ) -> Callable[[Tensor], Tensor]:
     """Learn to invert `encode`, and return a function from activations to images in [0, 1].

@@ -17,6 +17,7 @@ _PROBE_VALUES, _FLAT_VALUES = 2**23, 2**26
 _VARIANT_PAIRS, _VARIANT_PASSES, _VARIANT_JUDGES = 128, 6, 48
 _CLEAR_GAIN = 0.8
 _SOME_GAIN = 0.95
+_FLAT_GAIN = 0.3
 _WELL_EXPLAINED = 0.25
 
 
@@ -49,9 +50,11 @@ def first_guess(source: PairSource, client: Encoder) -> FirstGuess:
     local = best = LinearDecoder(probe, held_out)
     if local.cells.grid != (1, 1):
         flat = LinearDecoder(probe, held_out, flat=True)
-        best = flat if error(flat) < _CLEAR_GAIN * error(local) else local
-        unexplained = error(best) > _WELL_EXPLAINED * held_out.images.var().item()
-        if unexplained or source.is_random():
+        blind = mse(probe.images.mean(0, keepdim=True), held_out.images).mean().item()
+        # Convolutions overtake a flat decoder wherever positions mean anything at all.
+        needed = _CLEAR_GAIN if error(local) > _CLEAR_GAIN * blind else _FLAT_GAIN
+        best = flat if error(flat) < needed * error(local) else local
+        if error(best) > _WELL_EXPLAINED * blind or source.is_random():
             changed = _follow_variants(local, best, probe, held_out, client)
             if changed is not None:
                 return changed
