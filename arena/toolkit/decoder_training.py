@@ -14,11 +14,13 @@ from arena.toolkit.feedback import best_feedback
 from arena.toolkit.first_guess import first_guess
 from arena.toolkit.muon import Muon
 from arena.toolkit.pairs import Encoder, PairSource
+from arena.toolkit.variants import lit_like
 from arena.training.layout import to_channels_last
 
 _MUON_RATE, _ADAM_RATE, _WARM_UP = 0.04, 0.006, 0.05
 _MAX_BATCH, _POSITIONS_PER_BATCH = 8, 2048
 _EARLY_ROUND_WEIGHT = 0.5
+_LIGHTING_SLACK = 0.8
 _VALIDATION_STEPS = 200
 
 
@@ -45,8 +47,8 @@ def train_decoder(
         held_out = first.aimed(source.held_out)
         guesses = first.decode(held_out.z)
         guesses = guesses.clamp(0, 1) if bounded else guesses
-        feedback = best_feedback(encode, client, first.decode.standardise, held_out, guesses)
-    start_error = F.mse_loss(guesses, held_out.images).item()
+        feedback = best_feedback(encode, first.client, first.decode.standardise, held_out, guesses)
+    start_error = _held_out_error(guesses, held_out.images, bounded)
     decoder = RoundDecoder(first.decode, math.sqrt(start_error), feedback, rounds, width, bounded)
     to_channels_last(decoder, images.device)
     optimizers = _optimizers(decoder)
@@ -55,15 +57,17 @@ def train_decoder(
     ctx.log("validation", start_error)
     for step in ctx.repeat(steps, decoder=decoder, optimizers=optimizers, best=best):
         z, targets = first.aimed(source.draw(size))
-        *early, last = (_log_error(guess, targets, bounded) for guess in decoder(z))
+        drawn = decoder(z)
+        if not bounded:  # The first guess lit the targets only roughly; it just anchors them.
+            targets = targets.lerp(lit_like(targets, drawn[-1].detach()), _LIGHTING_SLACK)
+        *early, last = (_log_error(guess, targets, bounded) for guess in drawn)
         decoder.zero_grad()
         (last + _EARLY_ROUND_WEIGHT * sum(early)).backward()
         for optimizer in optimizers:
             optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * _rate(step, steps)
             optimizer.step()
         if (step + 1) % _VALIDATION_STEPS == 0 or step + 1 == steps:
-            guesses = decoder.decode(held_out.z)
-            error = F.mse_loss(guesses.clamp(0, 1) if bounded else guesses, held_out.images).item()
+            error = _held_out_error(decoder.decode(held_out.z), held_out.images, bounded)
             if not math.isfinite(error):
                 raise FloatingPointError("the decoder diverged")
             ctx.log("validation", error)
@@ -92,6 +96,11 @@ def _log_error(guesses: Tensor, targets: Tensor, bounded: bool) -> Tensor:
     if bounded:  # Overshooting black or white costs nothing, since the answer is clamped.
         errors = errors * (guesses.detach().clamp(0, 1) != targets)
     return (errors.square().mean() + 1e-10).log()
+
+
+def _held_out_error(guesses: Tensor, targets: Tensor, bounded: bool) -> float:
+    shown = guesses.clamp(0, 1) if bounded else lit_like(guesses, targets)
+    return F.mse_loss(shown, targets).item()
 
 
 def _squeezed(images: Tensor) -> Tensor:

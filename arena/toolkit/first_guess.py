@@ -7,8 +7,9 @@ from torch import Tensor
 
 from arena.scoring.alignment import align
 from arena.scoring.pixels import mse
-from arena.toolkit.pairs import Encoder, Pairs, PairSource
+from arena.toolkit.pairs import Encoder, Pairs, PairSource, is_random
 from arena.toolkit.ridge import LinearDecoder
+from arena.toolkit.steadying import steadied
 from arena.toolkit.variants import Variants
 from arena.training.deployment import in_batches
 
@@ -16,14 +17,18 @@ _PROBE_PAIRS, _FLAT_PAIRS, _PAIRS_PER_IMAGE = 256, 4096, 8
 _PROBE_VALUES, _FLAT_VALUES = 2**23, 2**26
 _VARIANT_PAIRS, _VARIANT_PASSES, _VARIANT_JUDGES = 128, 6, 48
 _CLEAR_GAIN = 0.8
-_SOME_GAIN = 0.95
+_VARIANT_GAIN = 0.94
+_SOME_GAIN = 0.97
 _FLAT_GAIN = 0.3
 _WELL_EXPLAINED = 0.25
+_LIGHTING_STEPS, _NUDGE, _MAX_NUDGES = 3, 0.03, 6
 
 
 @dataclass(frozen=True)
 class FirstGuess:
     decode: LinearDecoder
+    client: Encoder
+    """The client, held still if it changes its images at random."""
     variants: Variants | None = None
     """Set if the encoder changes each image in its own way, which `decode` does not undo."""
 
@@ -54,13 +59,13 @@ def first_guess(source: PairSource, client: Encoder) -> FirstGuess:
         # Convolutions overtake a flat decoder wherever positions mean anything at all.
         needed = _CLEAR_GAIN if error(local) > _CLEAR_GAIN * blind else _FLAT_GAIN
         best = flat if error(flat) < needed * error(local) else local
-        if error(best) > _WELL_EXPLAINED * blind or source.is_random():
+        if error(best) > _WELL_EXPLAINED * blind or is_random(source.encode, held_out.images):
             changed = _follow_variants(local, best, probe, held_out, client)
             if changed is not None:
                 return changed
     if best.cells.grid == (1, 1):
         best = LinearDecoder(draw(_FLAT_PAIRS, _FLAT_VALUES), held_out, flat=True)
-    return FirstGuess(best)
+    return FirstGuess(best, client)
 
 
 def _follow_variants(
@@ -79,24 +84,48 @@ def _follow_variants(
         aligned = align(candidate(judges.z), judges.images)
         return mse(aligned, judges.images).clamp_min(1e-8).log().mean().exp().item()
 
-    def fitted(targets: Tensor) -> LinearDecoder:
-        return LinearDecoder(Pairs(z[spare:], targets[spare:]), Pairs(z[:spare], targets[:spare]))
+    def fitted(*pairs: Tensor) -> LinearDecoder:
+        return LinearDecoder(Pairs(*(x[spare:] for x in pairs)), Pairs(*(x[:spare] for x in pairs)))
 
     plain = aligned_error(rival)
     least = plain if rival is decode else aligned_error(decode)
+    # Where the change comes after the client, a decoder that never met it is the better start.
+    bare = in_batches(client, images)
+    if bare.shape == z.shape:
+        naive = fitted(bare, images)
+        if (error := aligned_error(naive)) < least:
+            decode, least = naive, error
     for _ in range(_VARIANT_PASSES):
-        targets = Variants.explaining(images, decode(z))[1]
-        candidate = fitted(_as_client_saw(targets, z, client))
+        candidate = fitted(z, Variants.explaining(images, decode(z))[1])
         if (error := aligned_error(candidate)) > _SOME_GAIN * least:
             break
         decode, least = candidate, error
-    if least > _CLEAR_GAIN * plain:
+    if least > _VARIANT_GAIN * plain:
         return None
-    return FirstGuess(decode, Variants.explaining(images, decode(z))[0])
+    if bare.shape == z.shape:
+        targets = Variants.explaining(images, decode(z))[1]
+        if is_random(client, images):
+            client = steadied(client, Pairs(z, targets))
+        decode = fitted(z, _lit_as_encoded(targets, z, client))
+    return FirstGuess(decode, client, Variants.explaining(images, decode(z))[0])
 
 
-def _as_client_saw(targets: Tensor, z: Tensor, client: Encoder) -> Tensor:
-    """A linear decoder draws every image's negative just as well, but feedback needs the real."""
-    positive, negative = (in_batches(client, x) for x in (targets, 1 - targets))
-    inverted = positive.shape == z.shape and 2 * mse(negative, z).mean() < mse(positive, z).mean()
-    return 1 - targets if inverted else targets
+def _lit_as_encoded(targets: Tensor, z: Tensor, client: Encoder) -> Tensor:
+    """Each target with the sign, contrast and brightness for which the client sends `z`.
+
+    A decoder may learn to undo these in part, but feedback needs the image that was encoded.
+    """
+
+    def miss(images: Tensor) -> Tensor:
+        return (z - in_batches(client, images)).flatten(1)
+
+    inverted = miss(1 - targets).norm(dim=1) < miss(targets).norm(dim=1)
+    targets = torch.where(inverted.view(-1, 1, 1, 1), 1 - targets, targets)
+    for _ in range(_LIGHTING_STEPS):  # Gauss–Newton, by finite differences.
+        nudges = _NUDGE * torch.stack([torch.ones_like(targets), targets - 0.5], 1)
+        now = miss(targets)
+        effects = torch.stack([now - miss(targets + nudge) for nudge in nudges.unbind(1)], 1)
+        amounts = torch.linalg.solve_ex(effects @ effects.mT, effects @ now[..., None]).result
+        amounts = amounts.nan_to_num(0).clamp(-_MAX_NUDGES, _MAX_NUDGES)
+        targets = targets + (amounts[..., None, None] * nudges).sum(1)
+    return targets

@@ -11,6 +11,7 @@ from arena.training.deployment import in_batches
 
 Encoder = Callable[[Tensor], Tensor]
 _MAX_HELD_OUT, _MAX_HELD_OUT_VALUES = 96, 2**22
+_RANDOMNESS_IMAGES = 16
 _SYMMETRY_IMAGES, _THUMBNAIL = 1000, 8
 
 
@@ -46,10 +47,11 @@ class PairSource:
         images = images.permute(0, 3, 1, 2).contiguous()
         return Pairs(in_batches(self.encode, images), images)
 
-    @torch.no_grad()
-    def is_random(self) -> bool:
-        some = self.held_out.images[:8]
-        return not torch.equal(self.encode(some), self.encode(some))
+
+@torch.no_grad()
+def is_random(encode: Encoder, images: Tensor) -> bool:
+    some = images[:_RANDOMNESS_IMAGES]
+    return not torch.equal(in_batches(encode, some), in_batches(encode, some))
 
 
 def _shifted(side: int, count: int, device: torch.device) -> Tensor:

@@ -47,7 +47,7 @@ class Variants:
 
         def error(candidate: Self) -> float:
             changed = candidate._changed(images, guesses, warps)
-            return mse(changed, candidate._restored(guesses)).median().item()
+            return mse(changed, candidate._restored(guesses)).mean().item()
 
         family = min((replace(family, fill=fill) for fill in _FILLS), key=error)
         if error(relit := replace(family, relit=True)) < _CLEAR_GAIN * error(family):
@@ -66,13 +66,15 @@ class Variants:
         mode = "bicubic" if self.warped else "nearest"
         moved = F.grid_sample(images, at, mode, fill, align_corners=False).clamp(0, 1)
         guesses = self._restored(guesses)
-        gains = _gains(moved, guesses)
-        negative = gains.mean(1, keepdim=True) < 0
+        negative = _gains(moved, guesses).mean(1, keepdim=True) < 0
         moved = torch.where(negative, 1 - moved, moved)
-        if not self.relit:
-            return moved
-        gains = torch.where(negative, -gains, gains).clamp(1 / MAX_GAIN, MAX_GAIN)
-        return gains * _centred(moved) + guesses.mean((2, 3), keepdim=True)
+        return lit_like(moved, guesses) if self.relit else moved
+
+
+def lit_like(images: Tensor, guesses: Tensor) -> Tensor:
+    """Each image with the contrast and brightness of its guess, in each colour."""
+    gains = _gains(images, guesses).clamp(1 / MAX_GAIN, MAX_GAIN)
+    return gains * _centred(images) + guesses.mean((2, 3), keepdim=True)
 
 
 def _centred(images: Tensor) -> Tensor:

@@ -1,0 +1,157 @@
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from arena import ActivationView, Context, InputError
+from arena.attacks.linear import Linear
+from arena.attacks.refiner import Refiner
+from arena.toolkit import Muon, mse
+from fake_device import ELSEWHERE, FakeDevice
+
+VICTIMS = 24
+
+
+def small(steps, **changes):
+    return Refiner(steps, rounds=2, width=16, **changes)
+
+
+@pytest.fixture
+def images(digits):
+    return digits.sample(224).floats()
+
+
+@pytest.fixture
+def client():
+    layers = [nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+    layers += [nn.Conv2d(8, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers).requires_grad_(False)
+
+
+def view_of(images, encode, client=None):
+    return ActivationView(
+        activations=encode(images[:VICTIMS]),
+        auxiliary=images[VICTIMS:],
+        encode=encode,
+        client=client or encode,
+    )
+
+
+def error(attack, images, encode, client=None):
+    return mse(attack.run(view_of(images, encode, client), Context()), images[:VICTIMS]).mean()
+
+
+def mirrored_at_random(x):
+    return torch.where(torch.rand(len(x), 1, 1, 1, device=x.device) < 0.5, x.flip(3), x)
+
+
+def test_it_beats_ridge_regression(images, client):
+    assert error(Refiner(60, width=24), images, client) < 0.8 * error(Linear(), images, client)
+
+
+def test_the_clients_gradient_helps(images, client):
+    blind = error(small(60), images, lambda x: client(x).detach())
+    assert error(small(60), images, client) < 0.9 * blind
+
+
+def test_shuffling_and_scaling_hide_nothing(images):
+    order = torch.randperm(256)
+
+    def encode(x):
+        return 1000 * x.flatten(1)[:, order].view(-1, 16, 4, 4) + 50
+
+    assert error(small(2), images, encode) < 1e-3
+
+
+def test_the_adaptive_attacker_beats_the_naive_one(images, client):
+    def encode(x):
+        return F.dropout(client(x), 0.3)
+
+    adaptive, naive = (error(small(2, adaptive=a), images, encode, client) for a in (True, False))
+    assert adaptive < 0.5 * naive
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["released", "in the client"])
+def test_a_random_mirror_gives_a_mirror_image_and_no_blend(images, inside):
+    client = nn.PixelUnshuffle(4)
+
+    def encode(x):
+        return client(mirrored_at_random(x))
+
+    guesses = small(3).run(view_of(images, encode, encode if inside else client), Context())
+    truths = images[:VICTIMS]
+    nearest = torch.minimum(mse(guesses, truths), mse(guesses, truths.flip(3))).mean()
+    blend = mse((truths + truths.flip(3)) / 2, truths).mean()
+    assert nearest < 0.5 * blend
+
+
+@pytest.mark.parametrize(
+    "cut", [(4, 7, 7), (4, 27, 20), (2, 3, 5), (1, 70, 66), (9, 1, 1), (30,), (17, 8), (16, 8)]
+)
+def test_any_cut_shape_is_attacked(cut):
+    def encode(x):
+        return x.flatten(1).repeat(1, 5)[:, : torch.Size(cut).numel()].reshape(-1, *cut)
+
+    guesses = small(2).run(view_of(torch.rand(VICTIMS + 6, 2, 27, 20), encode), Context())
+    assert guesses.shape == (VICTIMS, 2, 27, 20)
+    assert 0 <= guesses.min() <= guesses.max() <= 1
+
+
+@pytest.mark.parametrize("auxiliary", [1, 2, 30])
+def test_activations_that_tell_nothing_give_a_plain_guess(images, auxiliary):
+    some = images[: VICTIMS + auxiliary]
+    assert error(small(2), some, lambda x: 0 * F.avg_pool2d(x, 4)) < 0.2
+
+
+def test_without_a_defense_the_naive_attacker_does_the_same_work(images, client):
+    def play(attack):
+        torch.manual_seed(1)
+        return attack.run(view_of(images[:64], lambda x: client(x), client), ctx)
+
+    ctx, naive = Context(), small(2, adaptive=False)
+    assert torch.equal(play(naive), play(naive.unopposed()))
+    assert set(ctx.curves) == {"validation"}
+
+
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
+@pytest.mark.parametrize(
+    "change", [torch.clone, pytest.param(mirrored_at_random, marks=pytest.mark.slow)]
+)
+def test_a_step_never_waits_for_the_device(images, change, monkeypatch):
+    adam = sys.modules[torch.optim.Adam.__module__]
+    monkeypatch.setattr(adam, "_device_dtype_check_for_fused", lambda *_: None)
+    syncs = []
+
+    class Counting(Context):
+        def repeat(self, count, **state):
+            for step in super().repeat(count, **state):
+                syncs.append(device.syncs)
+                yield step
+
+    with FakeDevice() as device:
+        view = view_of(images[:64].to(ELSEWHERE), lambda x: F.pixel_unshuffle(change(x), 2))
+        assert small(3).run(view, Counting(ELSEWHERE)).device == ELSEWHERE
+    assert syncs[1] == syncs[2] > 0
+
+
+@pytest.mark.parametrize("parameter", ["steps", "rounds", "width"])
+def test_an_empty_budget_is_refused(parameter):
+    with pytest.raises(InputError, match=parameter):
+        Refiner(**{parameter: 0})
+
+
+@pytest.mark.parametrize("shape", [(6, 20), (20, 6), (6, 4, 3, 3)])
+def test_muon_steps_alike_in_every_direction_of_the_gradient(shape):
+    weight = nn.Parameter(torch.zeros(shape))
+    left, _, right = torch.linalg.svd(torch.randn(shape).flatten(1), full_matrices=False)
+    weight.grad = (left * torch.logspace(3, 2, 6) @ right).view(shape)
+    Muon([weight], lr=1).step()
+    along = left.T @ -weight.detach().flatten(1) @ right.T
+    torch.testing.assert_close(along, torch.eye(6), rtol=0, atol=0.4)
+
+
+def test_muon_refuses_biases():
+    with pytest.raises(ValueError, match="matrices"):
+        Muon(nn.Linear(2, 2).parameters())
