@@ -20,7 +20,6 @@ from arena.training.layout import to_channels_last
 _MUON_RATE, _ADAM_RATE, _WARM_UP = 0.04, 0.006, 0.05
 _MAX_BATCH, _POSITIONS_PER_BATCH = 8, 2048
 _EARLY_ROUND_WEIGHT = 0.5
-_LIGHTING_SLACK = 0.8
 _VALIDATION_STEPS = 200
 
 
@@ -57,10 +56,7 @@ def train_decoder(
     ctx.log("validation", start_error)
     for step in ctx.repeat(steps, decoder=decoder, optimizers=optimizers, best=best):
         z, targets = first.aimed(source.draw(size))
-        drawn = decoder(z)
-        if not bounded:  # The first guess lit the targets only roughly; it just anchors them.
-            targets = targets.lerp(lit_like(targets, drawn[-1].detach()), _LIGHTING_SLACK)
-        *early, last = (_log_error(guess, targets, bounded) for guess in drawn)
+        *early, last = (_log_error(guess, targets, bounded) for guess in decoder(z))
         decoder.zero_grad()
         (last + _EARLY_ROUND_WEIGHT * sum(early)).backward()
         for optimizer in optimizers:

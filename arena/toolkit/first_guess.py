@@ -60,7 +60,9 @@ def first_guess(source: PairSource, client: Encoder) -> FirstGuess:
         needed = _CLEAR_GAIN if error(local) > _CLEAR_GAIN * blind else _FLAT_GAIN
         best = flat if error(flat) < needed * error(local) else local
         if error(best) > _WELL_EXPLAINED * blind or is_random(source.encode, held_out.images):
-            changed = _follow_variants(local, best, probe, held_out, client)
+            count = min(_VARIANT_PAIRS, 1 + len(source.training))
+            some = Pairs(probe.z[:count], probe.images[:count])
+            changed = _follow_variants(local, best, some, held_out, client)
             if changed is not None:
                 return changed
     if best.cells.grid == (1, 1):
@@ -76,7 +78,7 @@ def _follow_variants(
     A decoder that sees only a neighbourhood cannot blend an image with its mirror image. It draws
     a faint copy of what was encoded, which is enough to begin with.
     """
-    z, images = (x[:_VARIANT_PAIRS] for x in probe)
+    z, images = probe
     judges = Pairs(*(x[:_VARIANT_JUDGES] for x in held_out))
     spare = max(1, len(z) // 8)
 
