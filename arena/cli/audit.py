@@ -12,7 +12,9 @@ from arena.auditing.findings import table
 from arena.auditing.run import REPORT, audit
 from arena.errors import InputError, explain, require, unknown
 from arena.leaderboards.formats import print_table
+from arena.models.pretrained import whole_network
 from arena.plugins.importing import load_file
+from arena.plugins.registry import PRETRAINED_PREFIX
 
 
 def _function(reference: str) -> Any:
@@ -34,20 +36,31 @@ def _function(reference: str) -> Any:
     return getattr(module, name)
 
 
+def _model(arguments: Namespace) -> tuple[Any, Any]:
+    """The model, and the preprocessing that comes with it, if any."""
+    name = arguments.model
+    if name.startswith(PRETRAINED_PREFIX) and ":" not in name:
+        try:
+            return whole_network(name, download=arguments.weights is None)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from error
+    build = _function(name)
+    try:
+        return build(), None
+    except Exception as error:
+        raise InputError(f"Cannot build the model: {explain(error)}") from error
+
+
 def main(arguments: Namespace) -> int:
     sys.path.insert(0, str(Path.cwd()))
     with redirect_stdout(sys.stderr):
-        build = _function(arguments.model)
-        try:
-            model = build()
-        except Exception as error:
-            raise InputError(f"Cannot build the model: {explain(error)}") from error
+        model, preprocess = _model(arguments)
         frame = audit(
             model,
             arguments.cut,
             arguments.images,
             weights=arguments.weights,
-            preprocess=arguments.preprocess and _function(arguments.preprocess),
+            preprocess=_function(arguments.preprocess) if arguments.preprocess else preprocess,
             defenses=arguments.defense,
             attacks=arguments.attack,
             plugins=arguments.plugin,

@@ -7,7 +7,7 @@ import pkgutil
 import warnings
 from collections.abc import Callable, Container
 from importlib.metadata import entry_points
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from arena.contracts.attack import Attack
 from arena.contracts.dataset import Dataset
@@ -28,6 +28,7 @@ KINDS: dict[type, str] = {
 # Built-ins that came after the first release. A user's plugin may have had the name before them.
 _LATECOMERS = ("refiner",)
 _OURS = "arena."
+PRETRAINED_PREFIX = "timm/"
 
 T = TypeVar("T")
 _plugins: dict[type, dict[str, type]] = {kind: {} for kind in KINDS}
@@ -113,9 +114,13 @@ def shadowed() -> dict[str, str]:
 
 def lookup(kind: type[T], name: str) -> type[T]:
     known = registered(kind)
-    if name not in known:
-        raise unknown(KINDS[kind], name, known)
-    return known[name]
+    if name in known:
+        return known[name]
+    if kind is Model and name.startswith(PRETRAINED_PREFIX):
+        from arena.models.pretrained import pretrained  # It imports this module.
+
+        return cast(type[T], pretrained(name))
+    raise unknown(KINDS[kind], name, known)
 
 
 def name_of(plugin: Any) -> str:
