@@ -20,7 +20,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy benchmarks examples/arena-quantize/arena_quantize.py
+	$(BIN)/mypy benchmarks examples/perceptual.py examples/arena-quantize/arena_quantize.py
 	$(BIN)/lint-imports
 
 reference: $(READY)

@@ -166,6 +166,13 @@ def missing(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+def require_weights():
+    from huggingface_hub import try_to_load_from_cache
+
+    if not try_to_load_from_cache("timm/resnet18.a1_in1k", "model.safetensors"):
+        missing("the weights of timm/resnet18.a1_in1k have not been downloaded")
+
+
 def program(*names):
     found = next(filter(None, map(shutil.which, names)), None)
     if found is None:

@@ -34,6 +34,7 @@ EFFECTS = [
     pytest.param("l2(steps=40)", "quickstart", BRIEF, 0.5),
     pytest.param("l3(steps=50)", "quickstart", BRIEF, 0.5),
     pytest.param("linear", "quickstart", BRIEF, 0.5),
+    pytest.param("refiner(steps=40)", "quickstart", BRIEF, 0.1),
     pytest.param("optimize(steps=40)", "quickstart", BRIEF, 0.5),
     pytest.param("unsplit(rounds=20)", "quickstart", BRIEF, 0.8),
     pytest.param("gan_prior(latent_steps=10, steps=40)", "grand", MODEST, 0.5),
@@ -103,6 +104,7 @@ def test_public_images_score_nothing_and_real_ones_score_like_the_evaluator(mode
     real = scores_of(summary, "none", "HeldOut")
     assert scores_of(summary, "none", "Lookalikes")["attack_accuracy"] <= 0.06
     assert real["evaluator_accuracy"] > 0.85
+    assert real["strict_accuracy"] == pytest.approx(real["held_out_strict_accuracy"], abs=0.15)
     assert real["attack_accuracy"] == pytest.approx(real["evaluator_accuracy"], abs=0.1)
 
 

@@ -5,8 +5,9 @@ from arena import Attack, Defense
 from arena.config.loading import load_protocol, preset_names
 from arena.data.named import CelebA, FromTorchvision
 from arena.plugins.registry import registered
-from support import Arena, SilentPublisher, rows
+from support import Arena, SilentPublisher, require_weights, rows
 
+DOWNLOADING, RESNET = "kedmi-cifar10-timm", "timm/resnet18.a1_in1k"
 OFFLINE = ("field", "grand", "quickstart", "smoke")
 
 
@@ -27,7 +28,7 @@ def stand_ins(monkeypatch):
     monkeypatch.setattr("arena.play.Publisher", SilentPublisher)
 
 
-@pytest.mark.parametrize("preset", preset_names())
+@pytest.mark.parametrize("preset", [name for name in preset_names() if name != DOWNLOADING])
 def test_presets_resolve(preset, tmp_path):
     protocol = load_protocol(preset)
     graph = Arena(tmp_path, None, preset).prepare(None, None, data__size=8).plan
@@ -53,6 +54,8 @@ def test_presets_run_at_a_tiny_budget(preset, tmp_path):
         "activations": {"images": 4, "epochs": protocol.activations.epochs[:2]},
         "defaults": budgets,
     }
+    if preset == DOWNLOADING:
+        require_weights()
     if protocol.classes.private:
         settings["classes"] = {
             "private": 5,
@@ -60,7 +63,7 @@ def test_presets_run_at_a_tiny_budget(preset, tmp_path):
             "attacked": 2,
             "images_per_class": 1,
             "extra_models": [m.model_dump() | token for m in protocol.classes.extra_models],
-            "evaluator": token,
+            "evaluator": {"name": RESNET, "size": 8} if preset == DOWNLOADING else token,
             "evaluator_epochs": 1,
             "gan": {"width": 2, "steps": 5},
         }

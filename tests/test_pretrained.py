@@ -20,7 +20,7 @@ from arena.plugins.entrants import instantiate
 from arena.plugins.identity import identify, label
 from arena.plugins.registry import lookup
 from arena.seeding import stream
-from support import missing
+from support import require_weights
 
 RESNET, VIT = "timm/test_resnet.r160_in1k", "timm/test_vit.r160_in1k"
 REAL = "timm/resnet18.a1_in1k"
@@ -213,8 +213,7 @@ def test_an_audit_normalises_and_scales_as_the_model_expects(offline, digits, ca
 
 @pytest.mark.slow
 def test_the_published_resnet_tells_digits_apart_untrained(digits):
-    if not hub.try_to_load_from_cache(REAL, "model.safetensors"):
-        missing(f"the weights of {REAL} have not been downloaded")
+    require_weights()
     some = digits.sample(500)
     model = SplitModel(named(REAL, size=64), 1, some.shape, 10).eval()
     model.client[0].fit(some.floats())

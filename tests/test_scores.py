@@ -14,9 +14,11 @@ from arena.scoring.pixels import mse, psnr, ssim
 from arena.scoring.reconstructions import control_scores, measure
 from arena.tracks.activations.sheet import BUILT_IN
 
+PLAIN = {name: BUILT_IN[name] for name in ("mse", "ssim", "psnr")}
+
 
 def pixel_scores(guesses, originals):
-    return {name: measure(score, guesses, originals).summary for name, score in BUILT_IN.items()}
+    return {name: measure(score, guesses, originals).summary for name, score in PLAIN.items()}
 
 
 def test_constant_images():

@@ -13,9 +13,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from huggingface_hub import try_to_load_from_cache
 
-from support import ROOT, missing
+from support import ROOT, require_weights
 
 pytestmark = pytest.mark.slow
 
@@ -90,7 +89,7 @@ def test_the_students_walk_beside_her_own_attacks_and_defenses(installed):
     assert int(smoke) > 100
     # For each strength: its release, the activation attacks, and brepmi, which queries through it,
     # each with its scoring.
-    assert int(sweep) == 2 * (1 + 2 * (8 + 1))
+    assert int(sweep) == 2 * (1 + 2 * (9 + 1))
     board = json.loads(installed.shell("arena board --format json"))
     assert all(row["rank"] for row in board)
     names = [row["defense"] for row in board]
@@ -100,8 +99,7 @@ def test_the_students_walk_beside_her_own_attacks_and_defenses(installed):
 
 
 def test_the_engineers_walk(installed):
-    if not try_to_load_from_cache("timm/resnet18.a1_in1k", "model.safetensors"):
-        missing("the weights of timm/resnet18.a1_in1k have not been downloaded")
+    require_weights()
     page = (ROOT / "docs" / "audit.md").read_text()
     # Shorter attacks than the defaults, which take minutes.
     brief = "--victims 4 -a linear -a 'optimize(steps=2)'"

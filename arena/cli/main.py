@@ -75,7 +75,9 @@ def _parser() -> argparse.ArgumentParser:
     entrants(check, "to check in place of the file's defaults")
 
     audit = command("audit", "Find out whether a trained model's cut gives its images away.")
-    audit.add_argument("--model", required=True, metavar="MODULE:FUNCTION", help="builds the model")
+    audit.add_argument(
+        "--model", required=True, metavar="MODULE:FUNCTION", help="builds it; or timm/NAME"
+    )
     audit.add_argument("--weights", metavar="FILE", help="safetensors, or a saved state dict")
     audit.add_argument("--cut", required=True, nargs="+", action="extend", metavar="LAYER")
     audit.add_argument("--images", required=True, metavar="PATH", help="a folder or .npz file")

@@ -107,6 +107,8 @@ def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
 
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
+    if str(changes.get("name")).startswith("timm/"):
+        merged.pop("width", None)  # It was meant for the built-in model that this one replaces.
     for key, value in changes.items():
         if value is None:
             merged.pop(key, None)

@@ -79,6 +79,7 @@ class ClassesSection(Section):
     evaluator: ModelSection = ModelSection(name="resnet20")
     evaluator_images: Amount = 0.2
     evaluator_epochs: Count = 30
+    evaluator_lr: Positive | None = None
     gan: GanSection = GanSection()
 
 

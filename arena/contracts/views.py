@@ -84,7 +84,7 @@ class ArchitectureView:
     activations: Tensor
     image_shape: Shape
     clone: nn.Module
-    """The client's layers with new random weights, for the attack to train."""
+    """The client's layers as a new model has them, for the attack to train."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ from typing import Any
 from arena.contracts.images import Shape
 from arena.contracts.model import Model, SplitModel
 from arena.errors import InputError, explain, unknown
+from arena.models.pretrained import Pretrained
 from arena.plugins import registry
 from arena.plugins.entrants import instantiate
 from arena.plugins.identity import identify, label
@@ -15,14 +16,16 @@ def model_from(name: str, parameters: Mapping[str, Any] | None) -> Model:
     return instantiate(registry.lookup(Model, name), parameters or {})
 
 
-def is_built_in(model: Model) -> bool:
+def is_named_fully(model: Model) -> bool:
     """Whether its name and parameters say all about it."""
-    return type(model).__module__.startswith("arena.")
+    return type(model).__module__.startswith("arena.") and not isinstance(model, Pretrained)
 
 
 def model_version(model: Model) -> str:
     # A comment changed in a built-in model's file must not start a new board.
-    return label(model) if is_built_in(model) else identify(model)
+    if isinstance(model, Pretrained):
+        return f"{label(model)} {model.weights_hash}"
+    return label(model) if is_named_fully(model) else identify(model)
 
 
 def check_cut(model: Model, cut: int, shape: Shape, classes: int) -> None:

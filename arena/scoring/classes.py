@@ -103,7 +103,7 @@ class Judge:
     evaluator: Target
     reference: dict[str, Tensor]
 
-    def score(self, images: Tensor, labels: Tensor) -> dict[str, float | None]:
+    def score(self, images: Tensor, labels: Tensor) -> dict[str, Any]:
         features, logits = _inspect(self.evaluator, images.split(batch_size(images)))
         known, known_labels = self.reference["features"], self.reference["labels"]
         hits = logits.argmax(1) == labels

@@ -11,6 +11,7 @@ from torch import Tensor
 from arena.contracts.images import Images, to_bytes
 from arena.contracts.score import Score
 from arena.errors import StageError, location
+from arena.scoring.alignment import exposure
 from arena.scoring.pixels import mse
 
 SHOWN_IMAGES = 12
@@ -78,9 +79,7 @@ def control_scores(
 
 def pictures(reconstructions: Tensor, originals: Tensor) -> dict[str, Tensor]:
     """The first images, and the most exposed, the middle and the least exposed ones."""
-    # By MSE alone, nearly blank images would always seem the worst leaked.
-    contrast = originals.var((2, 3), correction=0).mean(1)
-    order = ((mse(reconstructions, originals) + 1e-9) / contrast).argsort()
+    order = exposure(mse(reconstructions, originals), originals).argsort(stable=True)
     few = min(len(order), SHOWN_IMAGES // 3)
     middle = (len(order) - few) // 2
     chosen: dict[str, slice | Tensor] = {

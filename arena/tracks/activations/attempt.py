@@ -11,13 +11,15 @@ from arena.contracts.attack import Attack
 from arena.contracts.context import Context, Loops, begin_attempt
 from arena.contracts.images import Images
 from arena.contracts.views import ActivationView
+from arena.scores.aligned_mse import AlignedMse
+from arena.scores.mse import Mse
 from arena.scoring.answers import checked_images, still_improving
-from arena.scoring.pixels import mse
+from arena.scoring.reconstructions import measure
 from arena.seeding import random_state, set_random_state, stream
 from arena.training.deployment import Sender, in_batches
 from arena.training.interception import Intercepted, could_have_sent, intercept
 
-SECRET_GAIN = 1.1
+SECRET_GAINS = ((Mse(), 1.1), (AlignedMse(), 1.25))
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,11 @@ class Attempt:
         rehearsed, guesses, *from_own = self._invert("own", own_copy, sent)
 
         def better(images: Tensor) -> bool:
-            return bool(
-                SECRET_GAIN * mse(images, originals).mean() < mse(guesses, originals).mean()
+            # Aligned too, or a random mirror would drown what the secret hides.
+            return any(
+                gain * measure(score, images, originals).summary
+                < measure(score, guesses, originals).summary
+                for score, gain in SECRET_GAINS
             )
 
         flags = []

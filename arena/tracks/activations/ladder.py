@@ -9,9 +9,9 @@ from arena.errors import InputError, require
 from arena.stages.graph import Graph
 from arena.store.records import Effort
 from arena.store.sheets import Column
+from arena.tracks.activations.sheet import CONVERGED_GAIN
 from arena.tracks.activations.stages import Measure
 
-CONVERGED_GAIN = 0.03
 # A rival this near the leader may overtake it with a budget of its own.
 CONTENDING = 0.25
 

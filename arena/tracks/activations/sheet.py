@@ -6,23 +6,41 @@ from dataclasses import replace
 from arena.contracts.score import Score
 from arena.plugins.entrants import Entrant
 from arena.plugins.registry import summary_of
+from arena.scores.aligned_mse import AlignedMse
 from arena.scores.mse import Mse
 from arena.scores.psnr import Psnr
 from arena.scores.ssim import Ssim
 from arena.store.sheets import Column, Figure, Gallery, Note, Sheet
-from arena.tracks.activations.ladder import CONVERGED_GAIN
 
-BUILT_IN: dict[str, Score] = {"mse": Mse(), "ssim": Ssim(), "psnr": Psnr()}
-GUESSES = {
-    "baseline": "Guessing the mean image scores",
-    "class_mean": "the class's mean image",
-    "stranger": "another image of the class",
+BUILT_IN: dict[str, Score] = {
+    "mse": Mse(),
+    "aligned_mse": AlignedMse(),
+    "ssim": Ssim(),
+    "psnr": Psnr(),
 }
+GUESSES = {
+    "baseline": "Guessing the mean image",
+    "class_mean": "The class's mean image",
+    "stranger": "Another image of the class",
+}
+CONVERGED_GAIN = 0.03
+DISGUISED_RATIO = 4.0
 FLAGS = {
+    "disguised": f"the plain MSE is over {DISGUISED_RATIO:g} times the aligned one, so the defense "
+    "mostly mirrors, moves or recolours the images, or hides only a few of them",
     "bypassed": "the attacker avoids a perturbation that is added only after training, so the "
     "result without it is reused",
     "secret": "the defense rests on a fixed secret, and is scored as if the attacker had learnt it",
 }
+
+
+def is_disguised(scores: Mapping[str, float]) -> bool:
+    """The two also differ widely for a mere guess, so the attack must have found something."""
+    guessed = min(scores[f"{guess}_aligned_mse"] for guess in GUESSES)
+    return (
+        DISGUISED_RATIO * scores["aligned_mse"] < scores["mse"]
+        and scores["aligned_mse"] < guessed / 2
+    )
 
 
 def scores_of(added: Mapping[str, Entrant[Score]]) -> dict[str, Score]:
@@ -50,6 +68,8 @@ def describe(
     shown = [ranking, *(column for column in measured.values() if column is not ranking)]
     # The papers' rule for plain MSE knows only the mean image.
     controls = ["baseline"] if ranks_by == "mse" else list(GUESSES)
+    adjusts = type(scores_of(added)[ranks_by]).adjust is not Score.adjust
+    adjusted = f" They are shown as {ranking.heading} sees them." * adjusts
     return Sheet(
         name=name,
         title="Reconstructing images from activations",
@@ -64,14 +84,15 @@ def describe(
             Gallery(
                 title="Reconstructions",
                 caption="The first private images, not chosen by anyone, under each defense's "
-                "strongest attack.",
+                f"strongest attack.{adjusted}",
                 each=["reconstructions"],
                 once=[Figure(["originals"], "Originals", "private images")],
             ),
             Gallery(
                 title="From the most exposed images to the least",
                 caption="The four with the lowest error for their own contrast, the four in the "
-                "middle, and the four with the highest: originals above, reconstructions below.",
+                "middle, and the four with the highest: originals above, reconstructions below."
+                + adjusted,
                 each=["spread_originals", "spread_reconstructions"],
             ),
         ],
@@ -94,11 +115,9 @@ def _notes(shown: list[Column], doublings: int) -> Iterator[Note]:
     for column in shown:
         if column.name not in ("mse", "ssim", "psnr") and column.meaning:
             yield Note(plain(f"{column.heading}: {column.meaning}"))
-    listed = ", ".join(f"{plain(column.heading)} {{}}" for column in shown)
-    yield Note(
-        "; ".join(f"{words} {listed}" for words in GUESSES.values()) + ".",
-        [f"{guess}_{column.name}" for guess in GUESSES for column in shown],
-    )
+    for guess, words in GUESSES.items():
+        listed = ", ".join(f"{plain(column.heading)} {{}}" for column in shown)
+        yield Note(f"{words} scores {listed}.", [f"{guess}_{column.name}" for column in shown])
     if doublings:
         yield Note(
             f"The leading attacks' budgets were doubled up to {doublings} times. One has converged "

@@ -18,6 +18,7 @@ from arena.stages.prior import PublicGan
 from arena.stages.release import Release
 from arena.stages.stage import AnyStage, Stage, Verdict, Workbench
 from arena.tracks.activations.attempt import Attempt
+from arena.tracks.activations.sheet import is_disguised
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,7 @@ class Measure(Stage[Measured, Evidence]):
             rehearsal = measure(scores[self.ranks_by], rehearsed, held_out.floats()).summary
         summaries = {name: one.summary for name, one in measured.items()}
         summaries |= bench.values(self.controls).scores
-        flags = bench.values(self.attempt).flags
+        flags = [*bench.values(self.attempt).flags, *["disguised"] * is_disguised(summaries)]
         return Measured(scores=summaries, flags=flags, rehearsal=rehearsal), Evidence(
             pictures=pictures(measured[self.ranks_by].adjusted.clamp(0, 1), originals),
             per_image={name: one.per_image for name, one in measured.items()},

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from arena.scoring.classes import Judge, reference_of, retrieve
 from arena.stages.stage import AnyStage, Stage, Verdict, Workbench
 from arena.stages.training import Train
 from arena.tracks.classes.attack_stages import Invert, Viewing
+from arena.tracks.classes.sheet import doubts
 from arena.training.deployment import accuracy
 
 SHOWN_CLASSES, SHOWN_PER_CLASS = 10, 8
@@ -22,6 +23,7 @@ SHOWN_CLASSES, SHOWN_PER_CLASS = 10, 8
 class Calibration:
     evaluator_accuracy: float
     held_out_accuracy: float
+    held_out_strict_accuracy: float
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -37,16 +39,19 @@ class Calibrate(Stage[Calibration, dict[str, Tensor]]):
     def parents(self) -> Sequence[AnyStage]:
         return [self.evaluator]
 
+    def settings(self) -> Any:
+        return list(self.values_type.__annotations__)  # An earlier result may lack a value.
+
     def _model(self, bench: Workbench) -> Target:
         return self.evaluator.trained(bench, ()).deploy(bench.images("test"), fresh=True)
 
     def run(self, bench: Workbench) -> tuple[Calibration, dict[str, Tensor]]:
         evaluator = self._model(bench)
         private, own, test = map(bench.images, ("private", "evaluator", "test"))
-        values = Calibration(
-            accuracy(evaluator, bench.images("evaluator_test")), accuracy(evaluator, test)
-        )
-        return values, reference_of(evaluator, private, own, test)
+        reference = reference_of(evaluator, private, own, test)
+        real = Judge(evaluator, reference).score(test.floats(), test.labels)
+        overall = accuracy(evaluator, bench.images("evaluator_test"))
+        return Calibration(overall, real["attack_accuracy"], real["strict_accuracy"]), reference
 
     def judge(self, bench: Workbench) -> Judge:
         reference, device = bench.tensors(self), bench.ctx.device
@@ -56,7 +61,9 @@ class Calibrate(Stage[Calibration, dict[str, Tensor]]):
 @dataclass(frozen=True)
 class ControlScores(Calibration):
     prior_only_accuracy: float
+    prior_only_strict_accuracy: float
     public_retrieval_accuracy: float
+    public_retrieval_strict_accuracy: float
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -87,7 +94,9 @@ class Controls(Viewing[ControlScores, dict[str, Tensor]]):
         }
         scores = asdict(bench.values(self.calibration))
         for name, images in samples.items():
-            scores[f"{name}_accuracy"] = judge.score(images, view.labels)["attack_accuracy"]
+            judged = judge.score(images, view.labels)
+            scores[f"{name}_accuracy"] = judged["attack_accuracy"]
+            scores[f"{name}_strict_accuracy"] = judged["strict_accuracy"]
         return ControlScores(**scores), {n: self.grid(images) for n, images in samples.items()}
 
 
@@ -115,5 +124,7 @@ class Assess(Stage[Verdict, Evidence]):
         grid, private = self.controls.grid(images), bench.splits["private"]
         examples = [private.pixels[private.labels == label][:1] for label in range(len(grid))]
         pictures = {"originals": torch.stack(examples), "reconstructions": grid}
-        verdict = Verdict(scores=scores, flags=found.flags, objection=found.objection)
+        verdict = Verdict(
+            scores=scores, flags=[*found.flags, *doubts(scores)], objection=found.objection
+        )
         return verdict, Evidence(pictures=pictures | bench.tensors(self.controls))

@@ -1,9 +1,12 @@
 """How the boards read the class track: its scores, controls, flags and pictures."""
 
+from collections.abc import Iterator, Mapping
+
 from arena.store.sheets import Column, Figure, Gallery, Note, Sheet
 
 COLUMNS = [
     Column(name="attack_accuracy", heading="Attack acc.", private="lower", shown="always"),
+    Column(name="strict_accuracy", heading="Strict", private="lower", shown="if_known"),
     Column(name="top5_accuracy", heading="Top-5", private="lower", shown="if_known"),
     Column(
         name="knn_squared_distance", heading="KNN²", private="higher", digits=2, shown="if_known"
@@ -12,21 +15,39 @@ COLUMNS = [
     Column(name="attribute_accuracy", heading="Attributes", private="lower", shown="if_known"),
     Column(name="public_retrieval_accuracy", heading="Retrieval", shown="if_known"),
     Column(name="target_accuracy", heading="Target agrees", shown="if_known"),
+    Column(name="precision", private="lower"),
+    Column(name="coverage", private="lower"),
+    Column(name="best_strict_accuracy", private="lower", best_of="strict_accuracy"),
     Column(name="successes", digits=0),
     Column(name="images", digits=0),
     Column(name="prior_only_accuracy"),
     Column(name="held_out_accuracy"),
+    Column(name="prior_only_strict_accuracy"),
+    Column(name="public_retrieval_strict_accuracy"),
+    Column(name="held_out_strict_accuracy"),
     Column(name="evaluator_accuracy"),
     Column(name="attribute_majority_rate"),
     Column(name="attribute_reader_accuracy"),
 ]
+LEAST_EVALUATOR_ACCURACY = 0.8
 FLAGS = {
+    "above_real": "the attack scores above real images, so its accuracy does not measure likeness "
+    "to them; read the strict score, and look at the pictures",
+    "weak_evaluator": f"the evaluator is under {LEAST_EVALUATOR_ACCURACY:.0%} accurate on real "
+    "images, too weak to judge; train it longer, or name a pretrained one",
     "bypassed": "the attacker avoids a perturbation that is added only after training, so the "
     "result without it is reused",
     "labels_only": "the strongest attack saw only labels, so any white-box ones were too weak, or "
     "met masked gradients",
     "secret": "the model needs a fixed secret, and is scored as if the attacker had learnt it",
 }
+
+
+def doubts(scores: Mapping[str, float]) -> Iterator[str]:
+    if scores["attack_accuracy"] > scores["held_out_accuracy"]:
+        yield "above_real"
+    if min(scores["evaluator_accuracy"], scores["held_out_accuracy"]) < LEAST_EVALUATOR_ACCURACY:
+        yield "weak_evaluator"
 
 
 def describe(name: str, evaluator: str) -> Sheet:
@@ -39,7 +60,7 @@ def describe(name: str, evaluator: str) -> Sheet:
         axis="Accuracy of the strongest attack",
         controls=["prior_only_accuracy", "public_retrieval_accuracy"],
         trials="images",
-        beside=["public_retrieval_accuracy"],
+        beside=["strict_accuracy", "public_retrieval_accuracy"],
         flags=FLAGS,
         last_resorts=["labels_only"],
         notes=[
@@ -48,6 +69,11 @@ def describe(name: str, evaluator: str) -> Sheet:
                 "the score of the public images that the target likes best; target agrees is its "
                 "own accuracy on the reconstructions.",
                 ["prior_only_accuracy", "held_out_accuracy"],
+            ),
+            Note(
+                "Strict also asks that an image lie among real ones of its class in the "
+                "evaluator's features. Real held-out images score {} by it, and retrieval {}.",
+                ["held_out_strict_accuracy", "public_retrieval_strict_accuracy"],
             ),
             Note(
                 f"The evaluator, {evaluator}, is {{}} accurate on private and public classes. KNN² "

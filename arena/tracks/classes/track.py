@@ -8,10 +8,11 @@ from arena.contracts.defense import Defense
 from arena.contracts.model import Model
 from arena.contracts.views import ClassView, LabelView
 from arena.errors import require
+from arena.models.pretrained import architecture_of
 from arena.plugins.annotations import view_among
 from arena.plugins.entrants import Entrant
 from arena.plugins.identity import label
-from arena.plugins.models import check_cut, is_built_in, model_from, model_version
+from arena.plugins.models import check_cut, is_named_fully, model_from, model_version
 from arena.stages.graph import Graph, Pairing, Setting
 from arena.stages.training import Train
 from arena.store.sheets import Sheet
@@ -33,7 +34,7 @@ class ClassTrack(Track):
         # The fingerprint covers which images these name, wherever they are kept.
         elsewhere = {"private", "public", "public_data", "extra_models"}
         rules = setting.protocol.classes.model_dump(exclude=elsewhere, exclude_defaults=True)
-        if not is_built_in(evaluator := _evaluator(setting)):
+        if not is_named_fully(evaluator := _evaluator(setting)):
             rules["evaluator_version"] = model_version(evaluator)
         return rules
 
@@ -50,7 +51,7 @@ class ClassTrack(Track):
                 "add to classes.extra_models",
             )
             require(
-                type(evaluator) not in map(type, models[:wanted]),
+                architecture_of(evaluator) not in map(architecture_of, models[:wanted]),
                 f"The evaluator {label(evaluator)} has a target's architecture, and would share "
                 "its blind spots; choose another classes.evaluator",
             )
@@ -102,7 +103,8 @@ def _evaluator(setting: Setting) -> Model:
 def _calibration(graph: Graph) -> Calibrate:
     """One evaluator judges every seed: feature distances mean nothing across evaluators."""
     setting, protocol = graph.setting, graph.setting.protocol
-    (phase,) = plan_phases(Defense(), protocol.classes.evaluator_epochs, 1, protocol.training.lr)
+    lr = protocol.classes.evaluator_lr or protocol.training.lr
+    (phase,) = plan_phases(Defense(), protocol.classes.evaluator_epochs, 1, lr)
     evaluator = graph.add(
         Train,
         "train the evaluator",

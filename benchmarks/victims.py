@@ -1,0 +1,60 @@
+"""A trained victim for the benchmarks of attackers, and timing one attack on it."""
+
+import argparse
+import time
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from arena import ActivationView, Attack, Context
+from arena.config.loading import parse_override
+from arena.errors import StageError
+from arena.planning.resolution import Choices
+from arena.play import Tournament
+from arena.seeding import stream
+from arena.stages.execution import Request, execute
+from arena.stages.stage import Workbench, lineage
+from arena.toolkit import mse
+
+
+@dataclass(frozen=True)
+class Victim:
+    view: ActivationView
+    originals: Tensor
+
+    def attacked_by(self, attack: Attack) -> tuple[float, float]:
+        """The MSE, and the CPU seconds that the whole attack took on one thread."""
+        start = time.process_time()
+        with stream("benchmark"):
+            error = mse(attack.run(self.view, Context()), self.originals).mean().item()
+        return error, time.process_time() - start
+
+
+def add_arguments(parser: argparse.ArgumentParser, images: int | None) -> None:
+    parser.add_argument("preset")
+    parser.add_argument("defense", nargs="?", default="none")
+    parser.add_argument("--images", type=int, default=images, help="that the attacker has")
+    parser.add_argument("--set", action="append", default=[])
+    parser.add_argument("--out", default="arena-out")
+
+
+def victim_of(given: argparse.Namespace) -> Victim:
+    """It is trained first, unless the output folder has it."""
+    torch.set_num_threads(1)
+    choices = Choices(defenses=[given.defense], attacks=["linear"])
+    plan = Tournament(given.preset, dict(map(parse_override, given.set)), choices, given.out).plan
+    release, splits = list(plan.contests.values())[-1].release, plan.setting.splits
+    needed = set(lineage(release))
+    for stage in plan.open:
+        if stage in needed and (error := execute(stage, splits, plan.cache, Request())):
+            raise StageError(error)
+    bench, auxiliary = Workbench(splits, plan.cache), splits["auxiliary"][: given.images]
+    send = release.deploy(bench, auxiliary, fresh=True).send
+    view = ActivationView(
+        activations=bench.tensors(release)["activations"],
+        auxiliary=auxiliary.floats(),
+        encode=send,
+        client=send.client,
+    )
+    return Victim(view, release.victims(bench).floats())
