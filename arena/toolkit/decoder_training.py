@@ -12,6 +12,7 @@ from arena.state import snapshot
 from arena.toolkit.decoder import RoundDecoder
 from arena.toolkit.feedback import best_feedback
 from arena.toolkit.first_guess import first_guess
+from arena.toolkit.levels import best_levels
 from arena.toolkit.muon import Muon
 from arena.toolkit.pairs import Encoder, PairSource
 from arena.toolkit.variants import lit_like
@@ -70,7 +71,10 @@ def train_decoder(
             if error < best["error"]:
                 best.update(error=error, weights=snapshot(decoder.state_dict()))
     decoder.load_state_dict(best["weights"])
-    return lambda z: decoder.decode(z).clamp(0, 1) if bounded else _squeezed(decoder.decode(z))
+    if bounded:
+        return lambda z: decoder.decode(z).clamp(0, 1)
+    level = best_levels(decoder.decode(held_out.z), source.held_out.images)
+    return lambda z: level(decoder.decode(z))
 
 
 def _optimizers(decoder: RoundDecoder) -> list[torch.optim.Optimizer]:
@@ -97,10 +101,3 @@ def _log_error(guesses: Tensor, targets: Tensor, bounded: bool) -> Tensor:
 def _held_out_error(guesses: Tensor, targets: Tensor, bounded: bool) -> float:
     shown = guesses.clamp(0, 1) if bounded else lit_like(guesses, targets)
     return F.mse_loss(shown, targets).item()
-
-
-def _squeezed(images: Tensor) -> Tensor:
-    """Into [0, 1] by a change of lighting, where clamping would lose what was lit beyond it."""
-    low = images.amin((1, 2, 3), keepdim=True).clamp(max=0)
-    high = images.amax((1, 2, 3), keepdim=True).clamp(min=1)
-    return (images - low) / (high - low)
