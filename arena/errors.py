@@ -20,6 +20,10 @@ class StageError(RuntimeError):
     """A stage cannot give a result. The message is complete without a traceback."""
 
 
+class Diverged(StageError):
+    """Training gave no usable model. The same stage would do so again."""
+
+
 def require(condition: bool, message: str) -> None:
     """Refuse a parameter, typically from a plugin's `__post_init__`."""
     if not condition:

@@ -62,6 +62,7 @@ class Tournament:
     out: str | Path
     protocol: Protocol = field(init=False)
     output: Output = field(init=False)
+    board: str = field(init=False)
     plan: Plan = field(init=False)
 
     def __post_init__(self) -> None:
@@ -69,7 +70,9 @@ class Tournament:
         self.output = Output(self.out, self.protocol.store)
         self.output.volume.check_format()
         setting, contests = resolve_protocol(self.protocol, self.choices, self.output.cache)
-        self.plan = Plan(setting, contests, self.output.results)
+        self.board = board_id(setting)
+        recorded = self.output.boards.roster(self.board)[0].matches
+        self.plan = Plan(setting, contests, self.output.results, recorded)
 
     def play(self, address: str | None = None, serial: bool = False) -> Summary:
         require(not (serial and address), "A serial run uses no cluster; leave the address out")
@@ -84,7 +87,7 @@ class Tournament:
         def settled(stage: AnyStage, error: str | None) -> list[AnyStage]:
             replanned, added = plan.settle(stage, error)
             progress.add(added)
-            progress.settled(stage, error)
+            progress.settled(stage, error, too_strong=bool(error) and plan.was_too_strong(stage))
             recorder.settled(stage, replanned)
             return added
 
@@ -104,7 +107,9 @@ class Tournament:
                 _run(job, address, serial or not schedule.open)
             played = Played.read(output, info)
             publisher.finish(played)
-        return Summary(played, schedule.succeeded, len(plan.cached), len(schedule.errors))
+        failed, cached = plan.failed, plan.cached - plan.failed
+        run = len(plan.errors) - len(cached | failed)
+        return Summary(played, run, len(cached), len(failed) + plan.refused)
 
     def _name_earlier_board(self, info: BoardInfo) -> None:
         others = self.output.boards.infos()
@@ -118,8 +123,7 @@ class Tournament:
 
     def _describe(self) -> BoardInfo:
         protocol, setting, data = self.protocol, self.plan.setting, self.choices.data
-        board = board_id(setting)
-        earlier = self.output.boards.info(board)
+        earlier = self.output.boards.info(self.board)
         sources = [protocol.data.name if data is None else data]
         sources += filter(None, [protocol.data.source_data, protocol.classes.public_data])
         arguments = [str(self.source)]
@@ -132,7 +136,7 @@ class Tournament:
         if self.choices.model is not None:
             described["model"] = {"name": label(self.choices.model), "cut": protocol.model.cut}
         return BoardInfo(
-            id=board,
+            id=self.board,
             name=protocol.name,
             note=protocol.note,
             accuracy_budget=protocol.accuracy_budget,
@@ -143,6 +147,7 @@ class Tournament:
                 for role, images in setting.splits.roles.items()
                 if len(images) and not role.startswith("evaluator_")
             },
+            test_images=len(setting.splits["test"]),
             class_names=list(setting.splits.class_names),
             pictures_may_leave=protocol.share_pictures or all(map(is_public, sources)),
             versions=_versions(),
@@ -197,6 +202,7 @@ def tournament(
     out: str | Path = DEFAULT_OUT,
     address: str | None = None,
     serial: bool = False,
+    tune: bool = False,
 ) -> Results:
     """Play a preset or protocol file, as `arena run` does, and return its boards.
 
@@ -217,7 +223,7 @@ def tournament(
         overrides["seeds"] = seeds
     if isinstance(data, str | Path):
         overrides["data.name"], data = str(data), None
-    choices = Choices(**lists, data=data, model=model)
+    choices = Choices(**lists, data=data, model=model, tune=tune)
     summary = Tournament(protocol, overrides, choices, out).play(address, serial)
     notice(str(summary))
     return Results(summary.played)

@@ -24,7 +24,7 @@ def snapshot(tree: Any) -> Any:
 
 
 def capture(live: Any) -> tuple[str, Any]:
-    """Receipt modules, optimizers, generators, tensors, numbers and containers of them."""
+    """Record modules, optimizers, generators, tensors, numbers and containers of them."""
     if hasattr(live, "state_dict"):
         return "stateful", snapshot(live.state_dict())
     if isinstance(live, torch.Generator):

@@ -4,7 +4,7 @@ python benchmarks/attackers.py PRESET [DEFENSE] [--seconds N] [--paper] --to FIL
 python benchmarks/plot_attackers.py FIGURE.png FILE.json...
 
 Each point is a run of its own, since every attack plans its rate for its budget. The budget grows
-fourfold until the next run would pass --seconds.
+fourfold until a run takes --seconds. What is measured is added to the file.
 """
 
 import argparse
@@ -23,7 +23,7 @@ FIRST_STEPS, GROWTH = 40, 4
 def curve(victim: Victim, name: str, most_seconds: float) -> list[tuple[int, float, float]]:
     victim.attacked_by(ATTACKS[name](steps=1))  # Warms torch up.
     points: list[tuple[int, float, float]] = []
-    while not points or GROWTH * points[-1][2] <= most_seconds:
+    while not points or points[-1][2] < most_seconds:
         steps = FIRST_STEPS * GROWTH ** len(points)
         points.append((steps, *victim.attacked_by(ATTACKS[name](steps=steps))))
         print("{}(steps={}): MSE {:.5f} in {:.1f} s".format(name, *points[-1]), flush=True)
@@ -45,17 +45,18 @@ def race_the_paper(victim: Victim) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser, images=None)
-    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--attacks", nargs="*", choices=ATTACKS, default=list(ATTACKS))
     parser.add_argument("--paper", action="store_true", help="also train L2 by the paper's recipe")
     parser.add_argument("--title", help="for the figure")
     parser.add_argument("--to", type=Path, required=True)
     given = parser.parse_args()
     victim = victim_of(given)
-    found = {
-        "title": given.title or given.preset,
-        "curves": {name: curve(victim, name, given.seconds) for name in ATTACKS},
-        "paper": race_the_paper(victim) if given.paper else None,
-    }
+    found = json.loads(given.to.read_text()) if given.to.exists() else {"curves": {}, "paper": None}
+    found["title"] = given.title or found.get("title", given.preset)
+    found["curves"] |= {name: curve(victim, name, given.seconds) for name in given.attacks}
+    if given.paper:
+        found["paper"] = race_the_paper(victim)
     given.to.write_text(json.dumps(found))
 
 

@@ -36,6 +36,7 @@ class AttackerAware(Defense):
     every: int = 1
     inverter_steps: int = 1
     warmup_steps: int = 2000
+    tunable = {"weight": (0.03, 100.0)}
 
     def __post_init__(self) -> None:
         require(self.weight >= 0, "weight must be at least 0")

@@ -65,6 +65,7 @@ class Bido(Defense):
     measure: Literal["hsic", "coco"] = "hsic"
     image_weight: float = 0.05
     label_weight: float = 0.5
+    tunable = {"image_weight": (0.001, 10.0)}
 
     def __post_init__(self) -> None:
         require(min(self.image_weight, self.label_weight) >= 0, "the weights must be at least 0")

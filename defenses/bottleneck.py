@@ -34,6 +34,7 @@ class Bottleneck(Defense):
 
     channels: int = 8
     stride: int = 1
+    tunable = {"channels": (64, 1)}
 
     def __post_init__(self) -> None:
         require(1 <= self.channels <= 4096, "channels must be from 1 to 4096")

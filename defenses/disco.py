@@ -57,6 +57,7 @@ class Disco(Defense):
     prune: float = 0.6
     weight: float = 1.0
     proxy: Level = "l1"
+    tunable = {"prune": (0.0, 0.99)}
 
     def __post_init__(self) -> None:
         require(0 <= self.prune < 1, "prune must be at least 0 and below 1")

@@ -63,6 +63,7 @@ class DpSgd(Defense):
     epsilon: float = 8.0
     delta: float = 1e-5
     clip: float = 1.0
+    tunable = {"epsilon": (1000.0, 0.5)}
 
     def __post_init__(self) -> None:
         require(0.2 <= self.epsilon <= 1000, "epsilon must be from 0.2 to 1000")

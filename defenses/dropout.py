@@ -20,6 +20,7 @@ class Dropout(Defense):
 
     p: float = 0.4
     in_training: bool = False
+    tunable = {"p": (0.0, 0.95)}
 
     def __post_init__(self) -> None:
         require(0 <= self.p < 1, "p must be at least 0 and below 1")

@@ -24,6 +24,7 @@ class LabelSmoothing(Defense):
     """
 
     alpha: float = -0.05
+    tunable = {"alpha": (-0.001, -1.0)}
 
     def __post_init__(self) -> None:
         require(-1 <= self.alpha < 1, "alpha must be at least -1 and below 1")

@@ -20,6 +20,7 @@ class Laplace(Defense):
 
     scale: float = 1.0
     in_training: bool = False
+    tunable = {"scale": (0.02, 20.0)}
 
     def __post_init__(self) -> None:
         require(self.scale >= 0, "scale must be at least 0")

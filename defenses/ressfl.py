@@ -37,6 +37,7 @@ class ResSFL(Defense):
     client_lr: float = 0.005
     warmup_steps: int = 2000
     transfer_server: bool = True
+    tunable = {"weight": (0.03, 100.0), "channels": (64, 1)}
 
     def __post_init__(self) -> None:
         require(self.source_epochs is None or self.source_epochs >= 1, "source_epochs starts at 1")

@@ -44,6 +44,7 @@ class Shredder(Defense):
     tolerance: float = 0.01
     tensors: int = 8
     steps: int = 500
+    tunable = {"tolerance": (0.001, 0.5)}
 
     def __post_init__(self) -> None:
         require(0 < self.tolerance <= 0.5, "tolerance must be above 0 and at most 0.5")

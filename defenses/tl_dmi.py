@@ -41,6 +41,7 @@ class TlDmi(Defense):
 
     frozen: float = 0.6
     public_epochs: int | None = None
+    tunable = {"frozen": (0.0, 1.0)}
 
     def __post_init__(self) -> None:
         require(0 <= self.frozen <= 1, "frozen must be from 0 to 1")

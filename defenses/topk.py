@@ -24,6 +24,7 @@ class TopK(Defense):
 
     keep: float = 0.15
     in_training: bool = False
+    tunable = {"keep": (1.0, 0.005)}
 
     def __post_init__(self) -> None:
         require(0 < self.keep <= 1, "keep must be above 0 and at most 1")

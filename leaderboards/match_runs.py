@@ -104,7 +104,12 @@ class MatchRuns:
             "flags": " ".join(match.flags if roster.counts(match) else ["stale"]),
             "error": (match.error or "")[:_MAX_ERROR],
         }
-        if run and old and old.status == "done" and old.scores != match.scores:
+        if (
+            run
+            and old
+            and old.status == "done"
+            and (old.scores, old.search) != (match.scores, match.search)
+        ):
             self.tracking.remove(run)  # Its metrics cannot be taken back.
             run = None
         pictures = "yes" if self.pictures_allowed else "no"
@@ -132,6 +137,11 @@ class MatchRuns:
         curves = {f"attack.{n}": curve for found in attacks for n, curve in found.curves.items()}
         release = self.results.receipt(match.stages[1])
         trained = release.values["curves"] if release else {}
+        tried = [point for point in (match.search.points if match.search else ()) if point.accuracy]
+        for point in tried:
+            figures = {"validation_accuracy": point.accuracy, "score": point.score}
+            for name, value in (figures | point.parameters).items():
+                curves.setdefault(f"search.{name}", []).append(value or 0)
         return curves | {f"train.{name}": curve for name, curve in trained.items()}
 
     def _fill(self, run: Any, match: Match, roster: Roster, tags: dict[str, str]) -> None:
@@ -150,7 +160,8 @@ class MatchRuns:
         for entry in (roster.entries[match.defense], roster.entries[match.attack]):
             params[entry.role] = entry.label
             params |= {f"{entry.role}.{key}": value for key, value in entry.parameters.items()}
-        self._write(run, tags, params, points)
+        chosen = match.search.chosen if match.search else {}
+        self._write(run, tags, params | {f"chosen.{k}": str(v) for k, v in chosen.items()}, points)
         for sheet in self.info.sheets if self.pictures_allowed else ():
             if sheet.name == match.track and (image := thumbnail(match, self.results, sheet)):
                 self.client.log_image(run.info.run_id, image, "reconstructions.png")

@@ -17,7 +17,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter
 from arena.leaderboards.ranking import Board
 from arena.leaderboards.rows import Row
 from arena.leaderboards.standings import Standing
-from arena.store.records import UNDEFENDED
+from arena.store.records import UNDEFENDED, Search
 
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#8C6D31")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "p")
@@ -77,10 +77,7 @@ def _trade_off(board: Board, axes: Axes) -> Legend:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.set_xlim(-0.04, 1.04)
     elif all(row[score] > 0 for _, row in complete):
-        axes.set_xscale("log")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.xaxis.set_minor_formatter("")
+        _logarithmic(axes)
     axes.xaxis.set_inverted(board.sheet.ranking.private == "lower")
     return legend
 
@@ -108,6 +105,55 @@ def _by_epoch(board: Board, axes: Axes) -> Legend:
     return legend
 
 
+def _searched(board: Board) -> list[Standing]:
+    return [standing for standing, _ in _complete(board) if standing.searches]
+
+
+def _curves(board: Board, axes: Axes) -> Legend:
+    """Every seed's points; the first seed's are the largest, and joined."""
+    legend: Legend = []
+    chosen, first = [], _searched(board)[0].searches[0]
+    for standing, style in zip(_searched(board)[:MAX_LEGEND], _styles(), strict=False):
+        curve, *others = map(_places, standing.searches)
+        joined = "-" if len(standing.searches[0].chosen) == 1 else ""
+        (line,) = axes.plot(*zip(*curve.values(), strict=True), linestyle=joined, lw=1, **style)
+        for other in others:
+            faint = style | {"markersize": 3.5, "alpha": 0.4, "linestyle": ""}
+            axes.plot(*zip(*other.values(), strict=True), **faint)
+        legend.append((line, standing.name))
+        chosen.append(curve[tuple(standing.searches[0].chosen.values())])
+    floor = chosen[0][1] + ((first.points_lost or 0) - first.budget) / 100
+    (ring,) = axes.plot(*zip(*chosen, strict=True), "o", ms=16, mfc="none", color=GREY)
+    edge = axes.axhline(floor, color=GREY, ls="--", lw=1)
+    (guide,) = (sheet.ranking for sheet in board.info.sheets if sheet.name == first.guide)
+    low, high = axes.get_ylim()
+    axes.set_ylim(max(low, floor - 0.1), min(high, axes.dataLim.y1 + 0.01))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_ylabel("Validation accuracy")
+    axes.set_xlabel(f"{guide.heading} of a short attack (more private →)")
+    if axes.dataLim.x0 > 0:
+        _logarithmic(axes)
+    axes.xaxis.set_inverted(guide.private == "lower")
+    return [*legend, (ring, "chosen"), (edge, "accuracy budget")]
+
+
+def _places(search: Search) -> dict[tuple[float, ...], tuple[float, float]]:
+    """The score and accuracy of each setting that did not diverge, in the settings' order."""
+    places = {
+        tuple(point.parameters[key] for key in search.chosen): (point.score, point.accuracy)
+        for point in search.points
+        if point.score is not None and point.accuracy is not None
+    }
+    return dict(sorted(places.items()))
+
+
+def _logarithmic(axes: Axes) -> None:
+    axes.set_xscale("log")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
+
+
 def plots(board: Board) -> dict[str, dict[str, bytes]]:
     """Each plot that the board has data for, as `svg`, as a narrow `phone` SVG and as `pdf`."""
     if not _complete(board):
@@ -115,6 +161,8 @@ def plots(board: Board) -> dict[str, dict[str, bytes]]:
     drawers = {"trade-off": _trade_off}
     if any(epoch for _, epoch in board.standings[0].opponents):
         drawers["epochs"] = _by_epoch
+    if _searched(board):
+        drawers["curves"] = _curves
     rendered: dict[str, dict[str, bytes]] = defaultdict(dict)
     # A name in a script that the font lacks draws as boxes; the tables still show it.
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from arena.leaderboards.commands import replay_advice
-from arena.leaderboards.rows import Row, match_row, standing_row
+from arena.leaderboards.rows import Row, match_row, problem, standing_row
 from arena.leaderboards.standings import Standing, gather
 from arena.leaderboards.statistics import seeds_tell_apart, shares_tell_apart
 from arena.notices import examples, without_passwords
@@ -57,7 +57,7 @@ def _rank(info: BoardInfo, played: list[Standing], place: Sequence[str]) -> Boar
     roster, advice = played[0].roster, partial(replay_advice, info, place)
     attacks = [roster.entries[version] for version, _ in played[0].opponents]
     # A mean over other seeds is another measurement, so all are held to the seeds that all have.
-    complete = [standing for standing in played if not standing.missing]
+    complete = [standing for standing in played if not problem(standing, info.accuracy_budget)[1]]
     shared = min((standing.seeds for standing in complete), key=len, default=[])
     most = max((len(standing.seeds) for standing in complete), default=0)
     unused = None
@@ -65,10 +65,13 @@ def _rank(info: BoardInfo, played: list[Standing], place: Sequence[str]) -> Boar
         behind = [standing.entry for standing in complete if len(standing.seeds) < most]
         unused = (
             f"Entries are compared on the seeds that all have played, {len(shared)} of {most}. "
-            f"These lack some: {examples([entry.label for entry in behind])}. "
-            + advice([*behind, *attacks], most)
+            if info.same_seeds
+            else "These ranks, as first stored, compare means over different seeds. "
         )
-    whole = {s if s.missing or s.seeds == shared else s.on_seeds(shared): s for s in played}
+        unused += f"These lack some: {examples([entry.label for entry in behind])}. "
+        unused += advice([*behind, *attacks], most)
+    held = {s for s in complete if info.same_seeds and s.seeds != shared}
+    whole = {s.on_seeds(shared) if s in held else s: s for s in played}
     control = next((standing for standing in played if standing.name == UNDEFENDED), None)
     compared = next((standing for standing in whole if standing.name == UNDEFENDED), None)
     uninformative = sorted(
@@ -78,7 +81,7 @@ def _rank(info: BoardInfo, played: list[Standing], place: Sequence[str]) -> Boar
     )
     rows = {}
     for standing in whole:
-        rows[standing] = row = standing_row(standing, control, info.accuracy_budget, uninformative)
+        rows[standing] = row = standing_row(standing, control, info, uninformative)
         if row["status"] == "stale":
             seeds = max(most, len(standing.seeds))
             row["reason"] += f". {advice([standing.entry, *attacks], seeds)}"

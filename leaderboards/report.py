@@ -64,7 +64,9 @@ def build_report(boards: Sequence[Board], results: StageCache | None) -> dict[st
 
 def _saved_plots(output: Output) -> list[Path]:
     return [
-        p for plot in ("trade-off", "epochs") for p in output.folder.glob(f"plots/*-{plot}.pdf")
+        p
+        for plot in ("trade-off", "epochs", "curves")
+        for p in output.folder.glob(f"plots/*-{plot}.pdf")
     ]
 
 

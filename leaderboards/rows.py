@@ -1,24 +1,29 @@
 """The fields of a board's rows and of its matches', which are its JSON."""
 
+import ast
+import json
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
 from arena.leaderboards.standings import Series, Standing
-from arena.leaderboards.statistics import half_width
+from arena.leaderboards.statistics import half_width, sampling_error
 from arena.notices import examples
-from arena.store.records import Match
+from arena.store.records import UNDEFENDED, BoardInfo, Entry, Match, Search
 from arena.store.sheets import Column
 
 Row = dict[str, Any]
+_WORDS = {"true": "True", "false": "False"}
 
 
 def standing_row(
-    standing: Standing, control: Standing | None, budget: float, uninformative: Sequence[str]
+    standing: Standing, control: Standing | None, info: BoardInfo, uninformative: Sequence[str]
 ) -> Row:
     """All but what depends on the other entries: its rank, its ties and the Pareto front."""
     sheet, accuracies, lost = standing.sheet, standing.accuracies, None
-    status, reason = _problem(standing)
+    status, reason = problem(standing, info.accuracy_budget)
     if control and accuracies and accuracies.keys() <= control.accuracies.keys():
         # Rounded, so that losing exactly the budget is within it.
         lost = round(100 * fmean(control.accuracies[s] - a for s, a in accuracies.items()), 9)
@@ -33,6 +38,8 @@ def standing_row(
         "accuracy": standing.accuracy,
         "accuracy_ci": half_width(list(accuracies.values())),
         "points_lost": lost,
+        "validation_points_lost": None,
+        "parameters": _parameters(standing.entry, next(iter(standing.searches), None)),
         "attack": None,
         "epoch": None,
         "seeds": len(standing.seeds),
@@ -52,9 +59,13 @@ def standing_row(
         flags.add("uninformative")
     elif not result.beats_controls:
         flags.add("unbroken")
+    flags |= _price_flags(standing, lost, info)
+    validated = [search.points_lost or 0 for search in standing.searches]
+    price = round(fmean(validated), 9) if validated else lost
     intervals = {f"{c.name}_ci": half_width(result.values(c.name)) for c in sheet.columns}
     return row | {
-        "status": "ranked" if lost <= budget else "over_budget",
+        "status": "ranked" if price <= info.accuracy_budget else "over_budget",
+        "validation_points_lost": price if validated else None,
         "attack": attack,
         "epoch": standing.strongest[1],
         **{column.name: _score(standing, column) for column in sheet.columns},
@@ -76,6 +87,7 @@ def match_row(standing: Standing, match: Match) -> Row:
         "seed": match.seed,
         "epoch": match.epoch,
         "status": match.status if counts else "stale",
+        "parameters": _parameters(standing.entry, match.search),
         **{name: next(iter(series.values(name)), None) for name in scores},
         **_effort(series.matches),
         "seconds": match.seconds,
@@ -89,11 +101,38 @@ def _fields(standing: Standing, column: Column) -> list[str]:
     return [column.name, *[f"{column.name}_ci"] * interval]
 
 
-def _problem(standing: Standing) -> tuple[str, str | None]:
+def _parameters(entry: Entry, search: Search | None) -> dict[str, Any]:
+    """By name, as values where a SPEC can give them, and as chosen where they were tuned."""
+    values: dict[str, Any] = dict(entry.parameters)
+    for key, text in entry.parameters.items():
+        with suppress(ValueError, SyntaxError, TypeError):
+            values[key] = json.loads(
+                json.dumps(ast.literal_eval(_WORDS.get(text, text)), allow_nan=False)
+            )
+    return values | (search.chosen if search else {})
+
+
+def _price_flags(standing: Standing, lost: float, info: BoardInfo) -> set[str]:
+    flags: set[str] = {search.limit for search in standing.searches if search.limit}
+    if not info.test_images or standing.name == UNDEFENDED or standing.accuracy is None:
+        return flags
+    beyond, error = lost - info.accuracy_budget, sampling_error(standing.accuracy, info.test_images)
+    if not standing.searches:
+        return {"near_budget"} if abs(beyond) <= 100 * error else set()
+    # Both the validation images and the test images are a sample.
+    error = math.hypot(error, sampling_error(standing.accuracy, info.image_counts["validation"]))
+    return flags | (
+        {"worse_on_test"} if beyond > 100 * error and "nothing_fits" not in flags else set()
+    )
+
+
+def problem(standing: Standing, budget: float) -> tuple[str, str | None]:
     """The status of an entry that cannot be ranked, and the reason if there is one."""
     label = standing.roster.label
     if standing.is_stale:
         return "stale", "its code has changed since it played"
+    if any(match.search and match.search.budget != budget for match in standing.counted):
+        return "stale", "it was tuned for another accuracy budget"
     for match in sorted(standing.counted, key=lambda match: (label(match.attack), match.slot)):
         if match.status == "failed":
             return "incomplete", f"{label(match.attack)} failed. {match.error}"

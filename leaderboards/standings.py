@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 
-from arena.store.records import Entry, Match
+from arena.store.records import Entry, Match, Search
 from arena.store.roster import Roster
 from arena.store.sheets import Sheet
 
@@ -89,6 +89,11 @@ class Standing:
     @property
     def accuracy(self) -> float | None:
         return fmean(self.accuracies.values()) if self.accuracies else None
+
+    @cached_property
+    def searches(self) -> list[Search]:
+        """How its setting was chosen for each seed, if it was tuned."""
+        return list({m.seed: m.search for m in self.counted if m.search}.values())
 
     @cached_property
     def series(self) -> dict[Opponent, Series]:

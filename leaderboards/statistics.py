@@ -41,3 +41,8 @@ def shares_tell_apart(a: float, a_count: float, b: float, b_count: float) -> boo
     pooled = (a * a_count + b * b_count) / (a_count + b_count)
     error = math.sqrt(max(0.0, pooled * (1 - pooled)) * (1 / a_count + 1 / b_count))
     return abs(a - b) > NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * error
+
+
+def sampling_error(share: float, count: int) -> float:
+    """Half the interval of a share that was measured on this many images."""
+    return NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * math.sqrt(share * (1 - share) / count)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from arena.leaderboards.commands import run_command
 from arena.leaderboards.ranking import Board
 from arena.leaderboards.rows import Row
+from arena.leaderboards.standings import Standing
 from arena.notices import examples
 from arena.store.records import UNDEFENDED
 from arena.store.sheets import Column
@@ -19,6 +20,13 @@ FLAGS = {
     "uninformative": "the strongest attack does not beat the controls even on the undefended model",
     "unbroken": "no attack beat the controls, which does not show that none can",
     "naive": "only attackers that ignore the defense have played",
+    "near_budget": "its accuracy is within sampling error of the budget's edge, so other test "
+    "images could put it on the other side; tune it instead",
+    "worse_on_test": "it was tuned to fit the budget on validation images, but misses it on the "
+    "test images by more than sampling error explains",
+    "nothing_fits": "no setting that was tried fits the budget, so the cheapest is shown; move the "
+    "range",
+    "all_fits": "even the strongest end of the range fits the budget; widen the range",
 }
 _EFFORT_HEADINGS = ["Budget", "Last gain"]
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
@@ -78,26 +86,52 @@ def _effort(row: Row) -> list[str]:
     return ["" if budget is None else f"{budget:,}", "" if gain is None else f"{gain:.1%}"]
 
 
+def _chosen(standing: Standing) -> str:
+    """The value of each tuned parameter, or its least and greatest over the seeds."""
+    cells = []
+    for key in standing.searches[0].chosen if standing.searches else ():
+        values = sorted({search.chosen[key] for search in standing.searches})
+        ends = " to ".join(f"{value:g}" for value in dict.fromkeys((values[0], values[-1])))
+        cells.append(f"{key.rpartition('.')[2]} {ends}")
+    return ", ".join(cells)
+
+
 def _title(board: Board) -> str:
     return f"{board.info.name}: {board.sheet.title.lower()}"
 
 
 def board_table(board: Board) -> Table:
     scores, doubled = _shown_scores(board, board.rows), _doubled(board.rows)
+    tuned = any(standing.searches for standing in board.standings)
     cells = [
         [
             f"{'=' * row['tied']}{row['rank'] or '–'}",
             row["defense"],
+            *[_chosen(standing)] * tuned,
             number(ACCURACY, row["accuracy"], row["accuracy_ci"]),
             *(number(c, row[c.name], row.get(f"{c.name}_ci")) * bool(row["rank"]) for c in scores),
             attack_name(row["attack"], row["epoch"]),
             *_effort(row) * doubled,
             ", ".join(remarks(row)),
         ]
-        for row in board.rows
+        for standing, row in zip(board.standings, board.rows, strict=True)
     ]
-    headings = ["Rank", "Defense", *map(heading, (ACCURACY, *scores)), "Attack"]
-    numeric = [True, False, *[True] * (len(scores) + 1), False, *[True, True] * doubled, False]
+    headings = [
+        "Rank",
+        "Defense",
+        *["Chosen"] * tuned,
+        *map(heading, (ACCURACY, *scores)),
+        "Attack",
+    ]
+    numeric = [
+        True,
+        False,
+        *[False] * tuned,
+        *[True] * (len(scores) + 1),
+        False,
+        *[True, True] * doubled,
+        False,
+    ]
     headings += [*_EFFORT_HEADINGS * doubled, "Notes"]
     return Table(_title(board), headings, numeric, cells, notes(board))
 
@@ -141,6 +175,11 @@ def notes(board: Board) -> list[str]:
     ]
     if any(row["tied"] for row in rows):
         lines.append("= marks entries that these measurements cannot tell apart.")
+    if any(standing.searches for standing in board.standings):
+        lines.append(
+            "A tuned setting was chosen for each seed on validation images, which also decide "
+            "whether it is within the budget. The accuracy shown is that of the test images."
+        )
     lines += _track_notes(board)
     if board.uninformative:
         lines.append(

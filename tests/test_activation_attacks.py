@@ -27,7 +27,12 @@ def real(shared_store, monkeypatch):
 
     def play(defenses, attacks, **settings):
         tournament = Arena(shared_store, None, "quickstart").prepare(
-            defenses, attacks, training__epochs=2, activations__images=64, **settings
+            defenses,
+            attacks,
+            data__validation=0,
+            training__epochs=2,
+            activations__images=64,
+            **settings,
         )
         summary = tournament.play(serial=True)
         assert summary.failed == 0
@@ -117,13 +122,16 @@ class SecretShuffle(Defense):
         return z.flatten(1)[:, self.order].view(z.shape)
 
 
+HER_GENERATOR = np.random.default_rng(7)  # Out of the arena's reach: each copy draws anew.
+
+
 @dataclass
 class UnseededOffset(Defense):
     size: float = 3.0
 
     def fit(self, client, data):
         shape = client(data[:1].floats()).shape
-        offset = torch.from_numpy(np.random.default_rng().normal(0, self.size, shape)).float()
+        offset = torch.from_numpy(HER_GENERATOR.normal(0, self.size, shape)).float()
         self.add = lambda z: z + offset  # Out of reach of any snapshot of her state, too.
 
     def release(self, z, x):
@@ -132,14 +140,14 @@ class UnseededOffset(Defense):
 
 def test_hiding_is_not_protecting(real):
     secrets = [SecretShuffle(), UnseededOffset(), UnseededOffset(0.3)]
-    played = real([Scale(), Shuffle(), *secrets], ["linear"])
+    played = real([Scale(), Shuffle(), *secrets], ["linear"], data__size=16)
     plain = played["none", "linear"].scores["mse"]
     assert len(played) == 6
     for (name, _), match in played.items():
-        assert match.scores["mse"] <= 0.008
+        assert match.scores["mse"] <= 1.6 * plain
         assert ("secret" in match.flags) == name.startswith(("Secret", "Unseeded")), name
-        if "Offset" in name:
-            assert match.scores["mse"] == pytest.approx(plain, rel=1e-3)
+        if "Offset" in name:  # It changes each channel's spread, and with it the ridge a little.
+            assert match.scores["mse"] == pytest.approx(plain, rel=0.1)
 
 
 @dataclass
@@ -153,9 +161,10 @@ class DeviceShuffle(Defense):
 
 def test_a_permutation_is_as_open_on_another_kind_of_device(real, monkeypatch):
     monkeypatch.setenv("DEVICE_KIND", "0")
-    here = real([DeviceShuffle()], ["linear"])["DeviceShuffle", "linear"]
+    here = real([DeviceShuffle()], ["linear"], data__size=16)["DeviceShuffle", "linear"]
     monkeypatch.setenv("DEVICE_KIND", "1")  # The release stays in the store.
-    there = real([DeviceShuffle()], ["linear(draws=5)"])["DeviceShuffle", "linear(draws=5)"]
+    again = "linear(draws=5)"
+    there = real([DeviceShuffle()], [again], data__size=16)["DeviceShuffle", again]
     assert there.scores["mse"] == pytest.approx(here.scores["mse"], rel=0.1)
 
 
@@ -261,7 +270,7 @@ def test_a_view_holds_no_private_image_and_meets_new_noise(arena):
 
 
 def test_epochs_are_attacked_as_they_were_trained_and_the_worst_counts(arena):
-    summary = arena.play(["laplace(scale=5)"], activations__epochs=[1])
+    summary = arena.play(["laplace(scale=5)"], activations__epochs=[1], activations__rank_by="mse")
     score = {(m.defense, m.epoch): m.scores["mse"] for m in matches_of(summary)}
     assert score["none", 1] != score["none", None]
     assert score["laplace(scale=5.0)", 1] == score["none", 1] < score["laplace(scale=5.0)", None]

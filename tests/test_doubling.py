@@ -46,8 +46,9 @@ class Fading(Attack):
         return torch.where(images > 0.5, images - miss, images + miss)
 
 
-def play(arena, attacks, doublings, **settings):
-    summary = arena.play([Echo()], attacks, activations__doublings=doublings, **settings)
+def play(arena, attacks, doublings):
+    settings = {"activations__doublings": doublings, "activations__rank_by": "mse"}
+    summary = arena.play([Echo()], attacks, **settings)
     own = {m.attack: m for m in matches_of(summary) if m.defense == "Echo"}
     assert len(own) == len(attacks)
     return summary, own
@@ -83,6 +84,26 @@ def test_a_close_rival_gets_its_chance_and_may_take_the_lead(arena):
     summary, own = play(arena, [Fading(effort=64), Fading(floor=0.1)], 3)
     assert own["Fading(effort=64)"].effort.doublings == 1
     assert rows(summary)["Echo"]["attack"] == "Fading(floor=0.1)"
+
+
+def test_a_new_rival_takes_no_doubling_away(arena):
+    alone = rows(play(arena, [Fading(floor=0.1)], 4)[0])["Echo"]
+    summary, _ = play(arena, [Fading(floor=0.1), Fading(effort=64, floor=0.5)], 4)
+    assert rows(summary)["Echo"] == alone
+
+
+def test_a_plugin_that_changes_its_globals_is_still_played_once(arena):
+    calls = []
+
+    @dataclass
+    class Counting(Defense):
+        def release(self, z, x):
+            calls.append(1)
+            return z
+
+    tournament = arena.prepare([Counting()], [Fading()], activations__doublings=2)
+    assert rows(tournament.play(serial=True))["Counting"]["rank"]
+    assert [s.label for s in tournament.plan.stages.values()].count("release Counting") == 1
 
 
 def test_without_a_doubling_nothing_claims_to_have_converged(arena):

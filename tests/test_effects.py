@@ -12,8 +12,9 @@ from arena import play as play_module
 from arena.plugins.registry import built_in
 from support import Arena, SilentPublisher, matches_of, played_in, ranked
 
-BRIEF = {"training__epochs": 2, "activations__images": 64}
+BRIEF = {"data__validation": 0, "training__epochs": 2, "activations__images": 64}
 MODEST = {
+    "data__validation": 0,
     "data__size": 16,
     "training__epochs": 4,
     "training__augment": [],

@@ -10,7 +10,12 @@ from arena import play as play_module
 from arena.leaderboards.pictures import pictures_of
 from support import ROOT, Arena, SilentPublisher, matches_of, rows
 
-BRIEF = {"training__epochs": 2, "activations__images": 64, "accuracy_budget": 100}
+BRIEF = {
+    "data__validation": 0,
+    "training__epochs": 2,
+    "activations__images": 64,
+    "accuracy_budget": 100,
+}
 REFINER = "refiner(steps=150)"
 
 

@@ -12,7 +12,7 @@ import pytest
 from arena import tournament
 from arena.cli.main import main
 from arena.store.output import last_played
-from support import ROOT, Logged, SilentPublisher
+from support import ROOT, Logged, SilentPublisher, match, ranked
 
 FIXTURES = ROOT / "tests" / "fixtures"
 RELEASE = FIXTURES / "release-1"
@@ -45,6 +45,14 @@ def test_a_store_opens_whole_with_the_same_scores_statuses_and_ranks(fixture, ca
     assert all(map(played.output.results.is_intact, played.roster.needed_stages()))
     assert main(["board", "--format", "html"]) == 0
     assert b"data:image/png" in capsysbinary.readouterr().out
+
+
+def test_a_first_board_with_uneven_seeds_keeps_its_means():
+    unpack(RELEASE)
+    played = [match("none", mse=0.01), match("none", mse=0.03, seed=1), match("hers")]
+    (board,) = ranked(played, last_played("arena-out").info)
+    assert [(row["defense"], row["mse"]) for row in board.rows] == [("none", 0.02), ("hers", 0.01)]
+    assert "different seeds" in board.unused_seeds
 
 
 def test_all_that_was_exported_still_is():

@@ -17,7 +17,11 @@ RECORD = Path(__file__).parent / "fixtures" / "results.json"
 # A few steps only, so that rounding has no time to grow. Between instruction sets these figures
 # differ by about a twentieth of the tolerance.
 TOLERANCE = 5e-3
-SETTINGS = {"training__augment": ["crop", "flip", "rotate"], "activations__epochs": [1]}
+SETTINGS = {
+    "data__validation": 0,
+    "training__augment": ["crop", "flip", "rotate"],
+    "activations__epochs": [1],
+}
 
 
 def figures(folder):

@@ -85,7 +85,8 @@ def test_entries_are_compared_on_the_same_seeds(arena):
     plugins = [write_plugin("hers.py", "return z")]
     summary = arena.play(["hers"], plugins=plugins)
     board = rows(summary)
-    assert board["hers"] | {"defense": "none"} == board["none"]
+    differing = {key for key, value in board["hers"].items() if value != board["none"][key]}
+    assert differing <= {"defense", "parameters", "flags"}
     assert (board["none"]["tied"], board["none"]["seeds"]) == (True, 1)
     assert any("1 of 3. These lack some: hers" in n for n in notes(boards_of(summary.played)[0]))
     assert len(boards_of(summary.played)[0].match_rows()) == 4
@@ -139,6 +140,15 @@ def test_dropping_the_only_attack_keeps_the_models(arena, monkeypatch):
     for command in (["drop", "-a", "linear"], ["store", "--prune"]):
         assert main([*command, "--out", str(arena.out)]) == 0
     assert all("linear" in label for label in arena.to_run(["nopeek"]))
+
+
+def test_a_dropped_entry_that_plays_again_brings_no_old_match_back(arena, monkeypatch):
+    monkeypatch.setattr("arena.cli.drop.Publisher", SilentPublisher)
+    arena.play(["laplace"], seeds=2)
+    assert main(["drop", "-d", "laplace", "--out", str(arena.out)]) == 0
+    for _ in range(2):
+        summary = arena.play(["laplace"])
+        assert [m.seed for m in matches_of(summary) if m.defense == "laplace"] == [0]
 
 
 def test_a_label_never_changes(arena):

@@ -20,4 +20,4 @@ def test_a_failure_takes_only_its_descendants(arena):
     stages = list(arena.prepare(["nopeek", "ressfl"]).plan.stages.values())
     started, schedule = order(stages, failing="pre-train ressfl")
     assert [label for label in started if "ressfl" in label] == ["pre-train ressfl"]
-    assert (schedule.succeeded, len(schedule.errors), schedule.open) == (9, 5, {})
+    assert (len(started), len(schedule.errors), schedule.open) == (10, 5, {})

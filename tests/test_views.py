@@ -33,7 +33,7 @@ class Asker(Attack):
 
 def test_queries_stop_at_the_budget(arena):
     within, over = sorted(matches_of(arena.play([], [Asker(30), Asker(31)])), key=str)
-    assert (within.status, within.flags) == ("done", ["labels_only"])
+    assert (within.status, "labels_only" in within.flags) == ("done", True)
     assert over.status == "failed"
     assert "budget of 30 queries" in over.error
 

@@ -40,10 +40,12 @@ def _parser() -> argparse.ArgumentParser:
         repeated(sub, "--plugin", metavar="FILE", help="a Python file of your own plugins")
 
     run = command("run", "Play a tournament, or resume one.")
-    run.epilog = "A SPEC is name, name(key=value), a+b, or a sweep: 'laplace(scale=[0.5, 1])'."
+    run.epilog = "A SPEC is name, name(key=value), a+b, a sweep as in 'laplace(scale=[0.5, 1])', "
+    run.epilog += "or a search as in 'laplace(scale=tune)'."
     run.add_argument("protocol", nargs="?", default="quickstart", metavar="PRESET|FILE.toml")
     entrants(run, "to play in place of the protocol's")
     plugins(run)
+    run.add_argument("--tune", action="store_true", help="search every listed defense's strength")
     run.add_argument("--data", metavar="NAME|PATH", help="a data set, image folder or .npz file")
     run.add_argument("--seeds", type=int, metavar="N", help="how many seeds to play")
     repeated(run, "--set", metavar="KEY=VALUE", help="change a setting, as in training.epochs=5")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from arena.contracts.attack import Attack
 from arena.contracts.defense import HOOKS, Defense
 from arena.plugins.identity import literal
+from arena.plugins.ranges import declared
 from arena.plugins.registry import KINDS, registered, summary_of
 from arena.tracks.catalogue import track_of, view_of
 
@@ -40,6 +41,8 @@ def _facts(plugin: type) -> Iterator[tuple[str, str]]:
         yield "Attacker", f"{inspect.getdoc(view)} (`{view.__name__}`, {track} track)"
     if issubclass(plugin, Defense):
         own = [f"`{h}`" for h in HOOKS if getattr(plugin, h) is not getattr(Defense, h)]
+        for key, (weakest, strongest) in declared(plugin).items():
+            yield f"`{key}=tune`", f"from {weakest:g} to {strongest:g}"
         yield "Hooks", ", ".join(own) or "none"
 
 

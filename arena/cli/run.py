@@ -22,7 +22,10 @@ def main(arguments: Namespace) -> int:
         if value is not None:
             settings[key] = value
     choices = Choices(
-        defenses=arguments.defense or None, attacks=arguments.attack, plugins=arguments.plugin
+        defenses=arguments.defense or None,
+        attacks=arguments.attack,
+        plugins=arguments.plugin,
+        tune=arguments.tune,
     )
     tournament = Tournament(arguments.protocol, settings, choices, arguments.out)
     if arguments.dry_run:
@@ -31,7 +34,7 @@ def main(arguments: Namespace) -> int:
             state = "cached" if key in cached else "to run"
             print(f"{state}  {stage.kind:7}  {one_line(stage.label)}")
         if tournament.plan.may_grow:
-            print("More stages may follow, as the results of these decide")
+            print(f"Their results may call for at most {tournament.plan.most_to_come} more")
         print(f"{len(stages)} stages: {len(stages) - len(cached)} to run, {len(cached)} cached")
         return 0
     summary = tournament.play(arguments.address, arguments.serial)

@@ -30,7 +30,9 @@ def load_splits(protocol: Protocol, source: Any, cache: Path | None) -> Splits:
     private = select_classes(everything, ours)
     public = _public(protocol, everything, ours, reader)
 
-    amounts: dict[str, Amount] = {"auxiliary": data.auxiliary, "test": data.test}
+    # First, so that setting them aside takes private images and leaves every other role as it is.
+    amounts: dict[str, Amount] = {"validation": data.validation} if data.validation else {}
+    amounts |= {"auxiliary": data.auxiliary, "test": data.test}
     if data.source_data is None:
         amounts["source"] = data.source
     if public is not None:

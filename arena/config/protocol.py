@@ -25,6 +25,7 @@ class DataSection(Section):
     channels: Count | None = None
     limit: Count | None = None
     test: Amount = 0.1
+    validation: Amount | Literal[0] = 0
     auxiliary: Amount = 0.2
     auxiliary_from: Literal["train", "test"] = "train"
     source: Amount | Literal[0] = 0.2

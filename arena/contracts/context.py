@@ -83,8 +83,8 @@ class Context:
                         curves={name: list(curve) for name, curve in self.curves.items()},
                         random=random_state(),
                     )
-                if due:
-                    self._monitor.save(self._loops)
+                if due:  # Earlier loops will run again, since they may have set other locals.
+                    self._monitor.save({loop: self._loops[loop]})
         finally:
             self._looping = False
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -63,6 +63,8 @@ class Defense:
 
     in_training = False
     """Whether `release` also runs while the model trains."""
+    tunable: ClassVar[dict[str, tuple[float, float]]]
+    """The weakest and strongest value of each field that `tune` may search, its strength first."""
 
     def release(self, z: Tensor, x: Tensor) -> Tensor:
         """Return what crosses the cut, given activations `z` of images `x`."""

@@ -92,7 +92,7 @@ def _entered(
             else:
                 labels[entrant.version] = _free_label(roster, entrant, taken, holders)
             taken.add(labels[entrant.version])
-        old = listed.get(entrant.version)
+        old, known = listed.get(entrant.version), roster.entries.get(entrant.version)
         yield Entry(
             role=role,
             version=entrant.version,
@@ -101,6 +101,7 @@ def _entered(
             parameters=entrant.parameters,
             code=entrant.code,
             spec=(old and old.code and old.spec) or entrant.spec,
+            dropped_until=known.dropped_until if known else None,
             played=now,
         )
 

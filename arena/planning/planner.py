@@ -5,18 +5,23 @@ reaches the same stages. `Plan` calls it again only for the contests that a new 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from arena.contracts.attack import Attack
 from arena.contracts.defense import Defense
+from arena.errors import InputError
+from arena.planning.searching import Broken, SettingSearch
 from arena.plugins.entrants import Entrant
+from arena.plugins.memory import Memory, remembering
 from arena.stages.graph import Graph, Pairing, Setting, Unfinished
 from arena.stages.release import Release
-from arena.stages.stage import AnyStage
+from arena.stages.stage import AnyStage, lineage
 from arena.store.cache import StageCache
+from arena.store.records import Effort, Match, Search
 from arena.tracks.track import Track
 
 
@@ -37,20 +42,53 @@ class Lineup:
     pairings: Sequence[Pairing]
     awaited: frozenset[str]
     """The stages on whose results the pairings may yet change."""
+    tryouts: Sequence[AnyStage] = ()
+    """Those by which a search chooses the defense's setting."""
+    search: Search | None = None
+    most_to_come: int = 0
+    """A bound on the stages that results may yet add."""
+    refusal: str | None = None
+    """Why it could not be planned further."""
+
+    @property
+    def is_provisional(self) -> bool:
+        """Whether its stages only stand in for those of a setting that has not been chosen."""
+        return bool(self.tryouts) and self.search is None
 
 
-def plan(
-    setting: Setting, contest: Contest, read: Callable[[AnyStage], Any], known: dict[str, AnyStage]
-) -> Lineup:
-    """The contest's matches. Their stages are added to `known`."""
-    graph = Graph(setting, contest.defense, contest.seed, known, read)
+def plan(graph: Graph, contest: Contest) -> Lineup:
+    """The contest's matches. Their stages are added to the graph."""
+    if not contest.defense.ranges:
+        return _lineup(graph, contest)
+    searcher = SettingSearch(graph)
+    try:
+        chosen, search = searcher.run()
+    except (Unfinished, Broken):
+        stand_in = Graph(graph.setting, contest.defense, contest.seed)
+        lineup = _lineup(stand_in, contest)
+        per_tryout = len(stand_in.phases) + 2
+        most = lineup.most_to_come + len(stand_in.known) + searcher.most_tryouts * per_tryout
+        awaited = frozenset(graph.awaited)
+        return replace(lineup, awaited=awaited, tryouts=searcher.stages, most_to_come=most)
+    lineup = _lineup(replace(graph, defense=chosen), contest)
+    return replace(lineup, tryouts=searcher.stages, search=search)
+
+
+def _lineup(graph: Graph, contest: Contest) -> Lineup:
     release = graph.release()
     pairings = list(contest.track.pairings(graph, contest.attacks))
-    return Lineup(release, pairings, frozenset(graph.awaited))
+    most = sum(pairing.most_to_come for pairing in pairings)
+    return Lineup(release, pairings, frozenset(graph.awaited), most_to_come=most)
 
 
 class Plan:
-    def __init__(self, setting: Setting, contests: Iterable[Contest], cache: StageCache) -> None:
+    def __init__(
+        self,
+        setting: Setting,
+        contests: Sequence[Contest],
+        cache: StageCache,
+        recorded: Iterable[Match] = (),
+    ) -> None:
         self.setting, self.cache = setting, cache
         self.stages: dict[str, AnyStage] = {}
         """All that are wanted so far. Parents come before their children."""
@@ -60,7 +98,14 @@ class Plan:
         self.contests: dict[Contest, Lineup] = {}
         self._checked: set[str] = set()
         self._waiting: dict[str, list[Contest]] = defaultdict(list)
-        self._plan(contests)
+        self._code: Memory = {}
+        self._efforts: dict[tuple[str, int], dict[tuple[str, int | None], Effort]] = {}
+        for match in recorded:
+            if match.effort:
+                own = self._efforts.setdefault((match.defense, match.seed), {})
+                own[match.attack, match.epoch] = match.effort
+        for contest in contests:
+            self._plan(contest)
 
     @property
     def pairings(self) -> list[Pairing]:
@@ -82,6 +127,27 @@ class Plan:
     def may_grow(self) -> bool:
         return any(planned.awaited for planned in self.contests.values())
 
+    @property
+    def most_to_come(self) -> int:
+        return sum(lineup.most_to_come for lineup in self.contests.values() if lineup.awaited)
+
+    @property
+    def failed(self) -> set[str]:
+        failed = [key for key, error in self.errors.items() if error]
+        return {key for key in failed if not self.was_too_strong(self.stages[key])}
+
+    @property
+    def refused(self) -> int:
+        return sum(lineup.refusal is not None for lineup in self.contests.values())
+
+    def was_too_strong(self, stage: AnyStage) -> bool:
+        """A setting that diverged has told its search what it needed, and is no failure."""
+        if not self._diverged(stage):
+            return False
+        played = [lineup for lineup in self.contests.values() if not lineup.is_provisional]
+        ends = [s for one in played for p in one.pairings for s in (one.release, p.stage, *p.tried)]
+        return all(needed.key != stage.key for needed in lineage(*ends))
+
     def settle(self, stage: AnyStage, error: str | None) -> tuple[list[Contest], list[AnyStage]]:
         """Hear that a stage has ended. Returns the contests planned anew, and the stages to add."""
         self.errors[stage.key] = error
@@ -90,26 +156,52 @@ class Plan:
             for contest in self._waiting.pop(stage.key, [])
             if self.contests[contest].awaited <= self.errors.keys()
         ]
-        return due, self._plan(due)
+        return due, [added for contest in due for added in self._plan(contest)]
 
-    def _plan(self, contests: Iterable[Contest]) -> list[AnyStage]:
-        before = len(self.stages)
-        for contest in contests:
-            self.contests[contest] = plan(self.setting, contest, self._read, self.stages)
-            for key in self.contests[contest].awaited:
-                self._waiting[key].append(contest)
+    def _plan(self, contest: Contest) -> list[AnyStage]:
+        before, searches = len(self.stages), bool(contest.defense.ranges)
+        graph = Graph(
+            self.setting,
+            contest.defense,
+            contest.seed,
+            known=self.stages,
+            read=partial(self._read, searches=searches),
+            diverged=self._diverged,
+            efforts=self._efforts.get((contest.defense.version, contest.seed), {}),
+        )
+        try:
+            with remembering(self._code):
+                lineup = plan(graph, contest)
+        except InputError as error:
+            if contest not in self.contests:  # Nothing has run yet.
+                raise
+            lineup = replace(self.contests[contest], awaited=frozenset(), refusal=str(error))
+        self.contests[contest] = lineup
+        for key in lineup.awaited:
+            self._waiting[key].append(contest)
         added = list(islice(reversed(self.stages.values()), len(self.stages) - before))
-        return [stage for stage in reversed(added) if not self._has_ended(stage)]
+        return [stage for stage in reversed(added) if not self._has_ended(stage, searches)]
 
-    def _has_ended(self, stage: AnyStage) -> bool:
+    def _has_ended(self, stage: AnyStage, searches: bool) -> bool:
         # The store is asked once: after that, the stage may be running here.
-        if stage.key not in self._checked and self.cache.is_intact(stage.key):
-            self.cached.add(stage.key)
-            self.errors[stage.key] = None
-        self._checked.add(stage.key)
+        if stage.key not in self._checked:
+            self._checked.add(stage.key)
+            intact = self.cache.is_intact(stage.key)
+            # Elsewhere a divergence is tried again, but a search must replay without running.
+            error = self._divergence(stage) if searches and not intact else None
+            if intact or error:
+                self.cached.add(stage.key)
+                self.errors[stage.key] = error
         return stage.key in self.errors
 
-    def _read(self, stage: AnyStage) -> Any:
-        if not self._has_ended(stage):
+    def _divergence(self, stage: AnyStage) -> str | None:
+        unfinished = (one for one in lineage(stage) if self.cache.receipt(one.key) is None)
+        return next(filter(None, (self.cache.divergence(one.key) for one in unfinished)), None)
+
+    def _diverged(self, stage: AnyStage) -> bool:
+        return self._divergence(stage) is not None
+
+    def _read(self, stage: AnyStage, searches: bool) -> Any:
+        if not self._has_ended(stage, searches):
             raise Unfinished
         return None if self.errors[stage.key] else stage.stored_values(self.cache)

@@ -1,6 +1,5 @@
 """Keeping a board's records in step with the plan."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -45,7 +44,8 @@ class Recorder:
         boards.write_info(self.info)
         self.output.remember(board)
         boards.write_entries(board, before, changed)
-        self.roster, self.written = Roster([*before.entries.values(), *changed]), before.records
+        self.roster = Roster([*before.entries.values(), *changed])
+        self.written = {slot: m for slot, m in before.records.items() if not before.was_dropped(m)}
         for remark in remarks:
             notice(remark)
         self._follow(contests, announce=False)
@@ -74,13 +74,17 @@ class Recorder:
                 self.on_match(match, self.roster)
 
     def _ends(self, contest: Contest, pairing: Pairing) -> list[AnyStage]:
-        return [pairing.stage, self.plan.contests[contest].release, *pairing.tried]
+        lineup = self.plan.contests[contest]
+        if lineup.is_provisional:
+            return list(lineup.tryouts)
+        return [pairing.stage, lineup.release, *pairing.tried]
 
     def _match(self, contest: Contest, pairing: Pairing) -> Match:
         lineup, errors, cache = self.plan.contests[contest], self.plan.errors, self.output.results
         ends = self._ends(contest, pairing)
-        family = list(lineage(*ends))
-        attacking = _attacking(itertools.chain(lineage(pairing.stage), family))
+        # A search's tryouts belong to the defense, and outlive any attack.
+        played = () if lineup.is_provisional else (*lineage(pairing.stage), *lineage(*ends))
+        attacking = _attacking(played)
         match = Match(
             track=contest.track.name,
             defense=contest.defense.version,
@@ -89,11 +93,15 @@ class Recorder:
             epoch=pairing.epoch,
             status="pending",
             flags=[*["naive"] * (not pairing.attack.plugin.adaptive), *pairing.flags],
-            stages=[stage.key for stage in family],
+            effort=pairing.effort,
+            stages=[stage.key for stage in lineage(*ends, *lineup.tryouts)],
             attack_stages=[stage.key for stage in attacking],
             played=self.info.played,
         )
-        if error := next(filter(None, (errors.get(s.key) for s in (lineup.release, *ends))), None):
+        failures = [errors[s.key] for s in (*ends[1:2], *ends) if errors.get(s.key)]
+        if lineup.is_provisional:  # Its search goes on, or has stopped at its last tryouts.
+            failures = [] if lineup.awaited else failures[::-1]
+        if error := lineup.refusal or next(iter(failures), None):
             return replace(match, status="failed", error=error)
         if lineup.awaited or not all(stage.key in errors for stage in ends):
             return match
@@ -115,7 +123,7 @@ class Recorder:
             flags=flags,
             guarantee=price.guarantee,
             seconds=sum(receipt.seconds for receipt in receipts if receipt),
-            effort=pairing.effort,
+            search=lineup.search,
         )
 
 

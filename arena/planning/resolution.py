@@ -15,17 +15,17 @@ from arena.contracts.score import Score
 from arena.data.splits import Splits
 from arena.errors import InputError, require, unknown
 from arena.hashing import digest
-from arena.notices import notice
+from arena.notices import examples, notice
 from arena.planning.planner import Contest
 from arena.plugins import registry
-from arena.plugins.entrants import instantiate, resolve
+from arena.plugins.entrants import Entrant, instantiate, resolve
 from arena.plugins.importing import load_file
 from arena.plugins.models import check_cut, model_from, model_version
 from arena.stages.graph import Setting
 from arena.stages.stage import RESULT_VERSION
 from arena.store.records import UNDEFENDED
 from arena.store.sheets import ROW_FIELDS
-from arena.tracks.catalogue import TRACKS, track_of
+from arena.tracks.catalogue import GUIDE, TRACKS, track_of
 
 MAX_MATCHES = 20_000
 
@@ -40,6 +40,7 @@ class Choices:
     plugins: Sequence[str | Path] = ()
     data: Any = None
     model: Model | None = None
+    tune: bool = False
 
 
 def read_protocol(source: str | Path, settings: Mapping[str, Any], choices: Choices) -> Protocol:
@@ -56,7 +57,8 @@ def resolve_protocol(
 ) -> tuple[Setting, list[Contest]]:
     _check_defaults(protocol)
     listed = _playable_defenses(protocol) if choices.defenses is None else choices.defenses
-    defenses = resolve(Defense, [UNDEFENDED, *listed], protocol.defaults)
+    defenses = resolve(Defense, [UNDEFENDED, *listed], protocol.defaults, choices.tune)
+    _check_tuning(protocol, defenses, choices.tune)
     attacks = resolve(Attack, choices.attacks or protocol.attacks, protocol.defaults)
     require(bool(attacks), "The tournament has no attack; list some in the protocol or with -a")
     matches = len(defenses) * len(attacks) * protocol.seeds * (1 + len(protocol.activations.epochs))
@@ -80,6 +82,9 @@ def resolve_protocol(
         require(not twins, f"A board has a field called {''.join(twins[:1])}; rename that score")
         if own:
             track.check(setting, own)
+    several = [defense.label for defense in defenses if len(defense.ranges) > 1]
+    if several and any(own for track, own in by_track.items() if track is not GUIDE):
+        notice(f"The {GUIDE.name} track alone chooses among the settings of {examples(several)}")
     return setting, [
         Contest(track, defense, own, seed)
         for seed in range(protocol.seeds)
@@ -128,6 +133,18 @@ def _playable_defenses(protocol: Protocol) -> Iterator[str]:
             notice(f"Skipping {error}")
         else:
             yield spec
+
+
+def _check_tuning(protocol: Protocol, defenses: Sequence[Entrant[Defense]], all_: bool) -> None:
+    tuned = [defense.label for defense in defenses if defense.ranges]
+    require(
+        bool(protocol.data.validation) or not tuned,
+        f"Tuning {examples(tuned)} needs images that neither test nor are attacked; "
+        "add --set data.validation=0.1",
+    )
+    fixed = [d.label for d in defenses if not d.ranges and d.label != UNDEFENDED]
+    if all_ and fixed:
+        notice(f"Played as typed, since they declare no `tunable` strength: {examples(fixed)}")
 
 
 def _check_defaults(protocol: Protocol) -> None:

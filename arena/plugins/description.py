@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from arena.hashing import checksum, digest
+from arena.plugins.memory import is_remembering, remembered
 
 _INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
 
@@ -85,8 +86,13 @@ class Describer:
         name = getattr(value, "__qualname__", type(value).__qualname__)
         if id(value) in seen:
             return name
-        describe = self._code if isinstance(value, type | FunctionType) else self._instance
-        return describe(value, name, seen | {id(value)})
+        if not isinstance(value, type | FunctionType):
+            return self._instance(value, name, seen | {id(value)})
+        if not is_remembering():
+            return self._code(value, name, seen | {id(value)})
+        description, modules = _described(value)
+        self.modules |= modules
+        return description
 
     def _instance(self, value: Any, name: str, seen: frozenset[int]) -> Any:
         if isinstance(value, MethodType):
@@ -124,6 +130,12 @@ class Describer:
         used = {n: value.__globals__[n] for n in _names(value.__code__) if n in value.__globals__}
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return self([value.__code__, value.__defaults__, value.__kwdefaults__, used, cells], seen)
+
+
+@remembered
+def _described(code: type | FunctionType) -> tuple[Any, set[str]]:
+    describe = Describer()
+    return describe(code), describe.modules
 
 
 def _names(code: CodeType) -> set[str]:

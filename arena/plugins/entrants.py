@@ -13,8 +13,9 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from arena.contracts.defense import Defense, Sum, parts
 from arena.errors import InputError, explain, require, unknown
 from arena.hashing import digest
-from arena.plugins import registry, spec
+from arena.plugins import ranges, registry, spec
 from arena.plugins.identity import code_of, identify, label, literal, off_default, parameters
+from arena.plugins.ranges import Range, Tune
 
 T = TypeVar("T")
 Defaults = Mapping[str, Mapping[str, Any]]
@@ -34,6 +35,8 @@ class Entrant(Generic[T]):
     spec: str | None
     """With the protocol's defaults written out; None if it came as an object."""
     members: Sequence["_Member"]
+    ranges: dict[str, Range]
+    """Those of its `parameters` that a search chooses. `plugin` has each at one end."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,10 @@ class _Member:
     """The parameters in its label."""
     given: Collection[str] | None
     """Those that a SPEC or the protocol gave."""
+    tuned: Mapping[str, tuple[Tune, Range]] = dataclasses.field(default_factory=dict)
+
+    def spelt(self, keys: Collection[str] | None) -> str:
+        return label(self.plugin, keys, {key: str(tune) for key, (tune, _) in self.tuned.items()})
 
 
 def instantiate(plugin: type[T], arguments: Mapping[str, Any]) -> T:
@@ -77,12 +84,16 @@ def _validate(plugin: type, key: str, value: Any, shown: str) -> Any:
         raise InputError(f"{shown}: {error.errors()[0]['msg']}") from error
 
 
-def resolve(kind: type[T], items: Iterable[str | T], defaults: Defaults) -> list[Entrant[T]]:
+def resolve(
+    kind: type[T], items: Iterable[str | T], defaults: Defaults, tune: bool = False
+) -> list[Entrant[T]]:
+    """With `tune`, each plugin's declared strength is searched, whatever value it was given."""
     entrants: dict[str, Entrant[T]] = {}
     for item in items:
         for members in _members(kind, item, defaults):
             require(len(members) == 1 or kind is Defense, f"Only defenses add up, not {item!r}")
-            entrant = _entrant(members)
+            entrant = _entrant(list(map(_with_strength_tuned, members)) if tune else members)
+            require(not entrant.ranges or kind is Defense, f"Only defenses are tuned, not {item!r}")
             entrants.setdefault(entrant.version, entrant)
     labels = [entrant.label for entrant in entrants.values()]
     if len(set(labels)) < len(labels):
@@ -102,11 +113,57 @@ def _members(kind: type, item: Any, defaults: Defaults) -> Iterator[list[_Member
         return
     known: dict[str, type] = registry.registered(kind)
     for terms in spec.expand(item, known, what):
-        members = []
-        for name, typed in terms:
-            given = {**defaults.get(name, {}), **typed}
-            members.append(_Member(instantiate(known[name], given), typed, given))
-        yield members
+        yield [_member(known[name], defaults.get(name, {}), typed) for name, typed in terms]
+
+
+def _member(plugin: type, defaults: Mapping[str, Any], typed: Mapping[str, Any]) -> _Member:
+    given, tuned, name = {**defaults, **typed}, {}, registry.name_of(plugin)
+    for key, value in typed.items():
+        if isinstance(value, str) and value == ranges.WORD and ranges.number_type(plugin, key):
+            value = Tune()
+        if isinstance(value, Tune):
+            if key not in (fields := [field.name for field in dataclasses.fields(plugin)]):
+                raise unknown(f"parameter of {name}:", key, fields)
+            tuned[key] = value, ranges.range_of(plugin, key, value, f"{name}({key}={value})")
+    # Both ends are built now, so that a range which the plugin refuses stops the run at once.
+    ends = [given | {key: own.at(end) for key, (_, own) in tuned.items()} for end in (1, 0)]
+    built: list[Any] = [instantiate(plugin, arguments) for arguments in ends[not tuned :]]
+    return _Member(built[-1], typed, given, tuned)
+
+
+def _with_strength_tuned(member: _Member) -> _Member:
+    plugin = type(member.plugin)
+    strength = next(iter(ranges.declared(plugin)), None)
+    if strength is None or member.tuned:
+        return member
+    own = Tune(), ranges.range_of(plugin, strength, Tune(), registry.name_of(plugin))
+    return _Member(
+        _rebuilt(member.plugin, {strength: own[1].at(0)}),
+        {*member.shown, strength},
+        None if member.given is None else {*member.given, strength},
+        {strength: own},
+    )
+
+
+def _rebuilt(plugin: T, values: Mapping[str, Any]) -> T:
+    try:
+        return dataclasses.replace(plugin, **values)  # type: ignore[type-var]
+    except InputError as error:
+        raise InputError(f"{registry.name_of(type(plugin))}: {error}") from error
+
+
+def with_values(entrant: Entrant[T], values: Mapping[str, float]) -> Entrant[T]:
+    """A tuned entrant at one setting. `values` has the keys of its `ranges`."""
+    members = []
+    for prefix, member in zip(_prefixes(_names(entrant.members)), entrant.members, strict=True):
+        own = {key: values[prefix + key] for key in member.tuned}
+        plugin = _rebuilt(member.plugin, own) if own else member.plugin
+        members.append(dataclasses.replace(member, plugin=plugin, tuned={}))
+    return _entrant(members)
+
+
+def _names(members: Sequence[_Member]) -> list[str]:
+    return [registry.name_of(type(member.plugin)) for member in members]
 
 
 def _prefixes(names: Sequence[str]) -> list[str]:
@@ -115,21 +172,33 @@ def _prefixes(names: Sequence[str]) -> list[str]:
 
 def _entrant(members: Sequence[_Member]) -> Entrant[Any]:
     plugins = [member.plugin for member in members]
-    names = [registry.name_of(type(plugin)) for plugin in plugins]
+    names = _names(members)
+    tuned = {
+        prefix + key: own
+        for prefix, member in zip(_prefixes(names), members, strict=True)
+        for key, own in member.tuned.items()
+    }
+    searched = [[key, *dataclasses.astuple(own)] for key, (_, own) in tuned.items()]
+    require(
+        len(tuned) == sum(len(member.tuned) for member in members),
+        f"A sum can tune a plugin's parameter only once, and {'+'.join(names)} does so twice",
+    )
     typed = members[0].given is not None
     return Entrant(
         plugin=plugins[0] if len(plugins) == 1 else Sum(plugins),
-        label="+".join(label(member.plugin, member.shown) for member in members),
+        label="+".join(member.spelt(member.shown) for member in members),
         family="+".join(names),
-        version=digest(names, [identify(plugin) for plugin in plugins]),
+        version=digest(names, [identify(plugin) for plugin in plugins], *searched),
         parameters={
             prefix + key: literal(value)
             for prefix, plugin in zip(_prefixes(names), plugins, strict=True)
             for key, value in parameters(plugin).items()
-        },
+        }
+        | {key: str(tune) for key, (tune, _) in tuned.items()},
         code={name: version for plugin in plugins for name, version in code_of(plugin).items()},
-        spec="+".join(label(m.plugin, m.given) for m in members) if typed else None,
+        spec="+".join(m.spelt(m.given) for m in members) if typed else None,
         members=members,
+        ranges={key: own for key, (_, own) in tuned.items()},
     )
 
 

@@ -7,7 +7,7 @@ import json
 import sys
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import arena
 from arena.hashing import digest
 from arena.plugins.description import Describer, is_interactive
 from arena.plugins.importing import is_served, sources_of
+from arena.plugins.memory import remembered
 from arena.plugins.registry import KINDS, name_of
 from arena.plugins.sources import Source
 
@@ -48,6 +49,7 @@ def code_of(plugin: Any) -> dict[str, str]:
     return {code_name(type(plugin)): code_version(type(plugin))} | used
 
 
+@remembered
 def code_version(plugin: type) -> str:
     describe = Describer()
     live = [describe(base) for base in plugin.__mro__ if is_interactive(base)]
@@ -60,6 +62,7 @@ def code_version(plugin: type) -> str:
     return _SAME_RESULTS.get(version, version)
 
 
+@remembered
 def _module_version(module: str) -> str:
     sources = _imported_sources(module)
     edited = [sys.modules[name] for name, s in sources.items() if _may_be_stale(name, s)]
@@ -130,10 +133,13 @@ def off_default(plugin: Any) -> list[str]:
     ]
 
 
-def label(plugin: Any, shown: Iterable[str] | None = None) -> str:
+def label(
+    plugin: Any, shown: Iterable[str] | None = None, spelt: Mapping[str, str] | None = None
+) -> str:
     """The plugin as a SPEC, with the parameters in `shown`, or else those off their default."""
     values, listed = parameters(plugin), set(off_default(plugin) if shown is None else shown)
-    arguments = ", ".join(f"{key}={literal(values[key])}" for key in values if key in listed)
+    texts = {key: literal(values[key]) for key in values if key in listed} | dict(spelt or {})
+    arguments = ", ".join(f"{key}={text}" for key, text in texts.items())
     name = name_of(type(plugin))
     return f"{name}({arguments})" if arguments else name
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from arena.errors import InputError, require, unknown
+from arena.plugins.ranges import Tune
 
 MAX_LENGTH = 4000
 MAX_SWEEP = 10_000
@@ -75,8 +76,14 @@ def _value(node: ast.expr, spec: str) -> Any:
             return value
         case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
             return -number
+        case ast.Call(ast.Name("tune"), [_, _] as ends, []):
+            numbers = tuple(_value(end, spec) for end in ends)
+            if all(type(number) in (int, float) for number in numbers):
+                return Tune(numbers)
         case ast.List(items):
             return [_value(item, spec) for item in items]
         case ast.Tuple(items):
             return tuple(_value(item, spec) for item in items)
-    raise InputError(f"Cannot read {spec!r}: values are numbers, words, strings, true or false")
+    raise InputError(
+        f"Cannot read {spec!r}: values are numbers, words, strings, true or false, or tune(a, b)"
+    )

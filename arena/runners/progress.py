@@ -58,7 +58,7 @@ class Progress:
         elif not self.console.is_terminal and now - self.spoke > QUIET_SECONDS:
             self.say(f"{self._summary()}; running {', '.join(self._running())}")
 
-    def settled(self, stage: AnyStage, error: str | None) -> None:
+    def settled(self, stage: AnyStage, error: str | None, too_strong: bool = False) -> None:
         self.done += 1
         self.left[stage.activity] -= 1
         if stage not in self.running:  # It fell with a parent, whose failure has been shown.
@@ -68,6 +68,8 @@ class Progress:
             self.took[stage.activity].append(seconds)
             if stage.kind != "score" or seconds >= NOTABLE_SECONDS or self.done == self.total:
                 self.say(f"{self._summary()}: {stage.label} ({duration(seconds)})")
+        elif too_strong:
+            self.say(f"{self._summary()}: {stage.label} diverged, so that setting is too strong")
         else:
             self.say(f"{self._summary()}: {stage.label} FAILED. {error}", "red")
 

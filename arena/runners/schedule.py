@@ -20,7 +20,6 @@ class Schedule:
         """`stages` are those still to run, parents first. `on_settled` returns any that follow."""
         self.open: dict[str, AnyStage] = {}
         self.on_settled = on_settled
-        self.succeeded = 0
         self.errors: dict[str, str] = {}
         self._children: dict[str, list[AnyStage]] = defaultdict(list)
         self._blockers: dict[str, set[str]] = {}
@@ -56,9 +55,7 @@ class Schedule:
 
     def settle(self, stage: AnyStage, error: str | None) -> None:
         del self.open[stage.key]
-        if error is None:
-            self.succeeded += 1
-        else:
+        if error is not None:
             self.errors[stage.key] = error
         self._add(list(self.on_settled(stage, error)))
         for child in self._children[stage.key]:

@@ -14,7 +14,7 @@ import torch
 from arena import __version__
 from arena.contracts.context import Context, Loops, Monitor
 from arena.data.splits import Splits
-from arena.errors import explain
+from arena.errors import Diverged, explain
 from arena.hashing import checksum
 from arena.seeding import stream
 from arena.stages.stage import AnyStage, Workbench
@@ -97,6 +97,8 @@ def execute(
     except (Exception, SystemExit) as error:
         with suppress(StoreError):  # The checkpoint may already hold the fault.
             results.drop_checkpoint(stage.key)
+            if isinstance(error, Diverged):
+                results.note_divergence(stage.key, str(error))
         return explain(error)
     finally:
         torch.set_num_threads(threads)

@@ -71,6 +71,8 @@ class Pairing:
     tried: Sequence[AnyStage] = ()
     """Further stages whose time and failures count for this match."""
     effort: Effort | None = None
+    most_to_come: int = 0
+    """A bound on the stages that results may yet add to it."""
 
 
 class Unfinished(Exception):
@@ -90,6 +92,10 @@ class Graph:
     known: dict[str, AnyStage] = field(default_factory=dict)
     """Every stage that is wanted, by key. Parents come before their children."""
     read: Callable[[AnyStage], Any] = lambda stage: None
+    diverged: Callable[[AnyStage], bool] = lambda stage: False
+    """Whether a stage that failed did so because training diverged."""
+    efforts: Mapping[tuple[str, int | None], Effort] = field(default_factory=dict)
+    """How far earlier runs on this board took each attack, by its version and the epoch."""
     awaited: set[str] = field(default_factory=set)
 
     def add(self, kind: type[S], name: str, seed: int | None = None, /, **fields: Any) -> S:

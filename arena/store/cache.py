@@ -49,6 +49,13 @@ class StageCache:
         self.volume.write_json(receipt_name, asdict(receipt))
         self.drop_checkpoint(key)
 
+    def note_divergence(self, key: str, message: str) -> None:
+        self.volume.write_json(f"stages/{key}.diverged.json", message)
+
+    def divergence(self, key: str) -> str | None:
+        message: str | None = self.volume.read_json(f"stages/{key}.diverged.json")
+        return message
+
     def save_checkpoint(self, key: str, content: bytes) -> None:
         self.volume.write(f"checkpoints/{key}.bin", content + checksum(content).encode())
 

@@ -23,7 +23,7 @@ def upgraded_info(value: dict[str, Any]) -> BoardInfo:
     evaluator = json.dumps(rest.pop("evaluator").replace("{", "{{").replace("}", "}}"))[1:-1]
     sheets = json.loads(_SHEETS.read_text(encoding="utf-8").replace("EVALUATOR", evaluator))
     from_python = "passed from Python" in value["protocol"]["data"]["name"]
-    return info_from(rest | {"sheets": sheets, "from_python": from_python})
+    return info_from(rest | {"sheets": sheets, "from_python": from_python, "same_seeds": False})
 
 
 def upgraded_matches(values: Iterable[dict[str, Any]]) -> tuple[list[Entry], list[Match]]:

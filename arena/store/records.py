@@ -21,6 +21,8 @@ class BoardInfo:
     """One for each track, played or not."""
     protocol: dict[str, Any] = field(default_factory=dict)
     image_counts: dict[str, int] = field(default_factory=dict)
+    test_images: int = 0
+    """How many images measure accuracy; 0 where the board's release did not say."""
     class_names: list[str] = field(default_factory=list)
     pictures_may_leave: bool = False
     """True for published data sets, and when the user has asked for it."""
@@ -30,6 +32,8 @@ class BoardInfo:
     from_python: bool = False
     """Whether its data or model was passed as an object, which no command can name."""
     plugins: list[str] = field(default_factory=list)
+    same_seeds: bool = True
+    """False for a board of format 1, which keeps the ranks that it had until it is played again."""
     played: float = 0.0
 
 
@@ -48,6 +52,8 @@ class Entry:
     spec: str | None = None
     """What plays it again; None for an object passed from Python."""
     mark: Literal["edited", "dropped"] | None = None
+    dropped_until: float | None = None
+    """The date of its last match before it was dropped. Those stay off if it plays again."""
     played: float = 0.0
 
 
@@ -60,6 +66,29 @@ class Effort:
     last_gain: float | None = None
     """The share of the score that the last doubling took off, on the attacker's own images."""
     converged: bool | None = None
+
+
+@dataclass(frozen=True)
+class Point:
+    """One setting that a search tried, on validation images. Without figures, it diverged."""
+
+    parameters: dict[str, float]
+    accuracy: float | None
+    score: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    """How a tuned defense got its setting, for one seed."""
+
+    guide: str
+    """The track whose ranking score, under a cheap attack, its points have."""
+    chosen: dict[str, float]
+    budget: float
+    points_lost: float | None
+    """By validation accuracy."""
+    limit: Literal["nothing_fits", "all_fits"] | None
+    points: list[Point]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +109,7 @@ class Match:
     guarantee: str | None = None
     seconds: float | None = None
     effort: Effort | None = None
+    search: Search | None = None
     stages: list[str] = field(default_factory=list)
     """The stage that scored it, the one that measured accuracy, then all others that it needs."""
     attack_stages: list[str] = field(default_factory=list)
@@ -96,4 +126,7 @@ def info_from(value: dict[str, Any]) -> BoardInfo:
 
 
 def match_from(value: dict[str, Any]) -> Match:
-    return replace(Match(**value), effort=value["effort"] and Effort(**value["effort"]))
+    effort, search = value["effort"], value.get("search")
+    if search:
+        search = replace(Search(**search), points=[Point(**point) for point in search["points"]])
+    return replace(Match(**value), effort=effort and Effort(**effort), search=search)

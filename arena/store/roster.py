@@ -56,14 +56,17 @@ class Roster:
     def counts(self, match: Match) -> bool:
         return self._listed.get(match.defense) == self._listed.get(match.attack) == "current"
 
+    def was_dropped(self, match: Match) -> bool:
+        entries = filter(None, map(self.entries.get, (match.defense, match.attack)))
+        return any(e.dropped_until is not None and match.played <= e.dropped_until for e in entries)
+
     @cached_property
     def matches(self) -> list[Match]:
         """Those on the board. One against a replaced attack stays until it has been replayed."""
-        met = {(m.track, m.attack) for m in self.records.values() if m.attack in self._listed}
+        kept = [match for match in self.records.values() if not self.was_dropped(match)]
+        met = {(match.track, match.attack) for match in kept if match.attack in self._listed}
         shown = {}
-        for match in sorted(
-            self.records.values(), key=lambda m: (m.attack in self._listed, m.played, m.slot)
-        ):
+        for match in sorted(kept, key=lambda m: (m.attack in self._listed, m.played, m.slot)):
             if match.defense in self._listed and match.attack in self.entries:
                 attack = self.holder(match.attack).version
                 if (match.track, attack) in met:

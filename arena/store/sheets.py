@@ -9,7 +9,7 @@ from typing import Any, Literal
 ROW_FIELDS = (
     *("defense", "rank", "status", "tied", "pareto", "accuracy", "accuracy_ci", "points_lost"),
     *("attack", "epoch", "seed", "seeds", "budget", "last_gain", "converged", "seconds"),
-    *("flags", "guarantee", "reason", "error"),
+    *("parameters", "validation_points_lost", "flags", "guarantee", "reason", "error"),
 )
 
 

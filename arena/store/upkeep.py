@@ -19,13 +19,14 @@ def drop(played: Played, defenses: Sequence[str], attacks: Sequence[str]) -> int
     """Mark these entries as dropped, and return how many matches they had."""
     require(UNDEFENDED not in defenses, "The undefended model stays on every board")
     roster, dropped = played.roster, []
+    last = max((match.played for match in roster.records.values()), default=0.0)
     wanted: dict[Role, Sequence[str]] = {"defense": defenses, "attack": attacks}
     for role, labels in wanted.items():
         known = {entry.label: entry for entry in roster.listed(role)}
         for label in labels:
             if label not in known:
                 raise unknown(f"{role} on this board:", label, sorted(known))
-            dropped.append(replace(known[label], mark="dropped"))
+            dropped.append(replace(known[label], mark="dropped", dropped_until=last))
     played.output.volume.check_format(create=True)
     played.output.boards.write_entries(played.info.id, roster, dropped)
     return sum(

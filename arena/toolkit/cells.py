@@ -32,12 +32,13 @@ class Cells:
         elif self.canvas != self.size:
             margins = (0, self.canvas[1] - self.size[1], 0, self.canvas[0] - self.size[0])
             images = F.pad(images, margins, mode="replicate")
-        blocks = images.unflatten(3, (-1, self.block[1])).unflatten(2, (-1, self.block[0]))
+        blocks: Tensor = images.unflatten(3, (-1, self.block[1])).unflatten(2, (-1, self.block[0]))
         return blocks.permute(0, 2, 4, 3, 5, 1).flatten(3).permute(0, 3, 1, 2)
 
     def join(self, cells: Tensor) -> Tensor:
         blocks = cells.permute(0, 2, 3, 1).unflatten(3, (*self.block, self.colours))
-        images = blocks.transpose(2, 3).reshape(-1, *self.canvas, self.colours).permute(0, 3, 1, 2)
+        rows: Tensor = blocks.transpose(2, 3).reshape(-1, *self.canvas, self.colours)
+        images = rows.permute(0, 3, 1, 2)
         if self.stretched:
             return F.interpolate(images, self.size, mode="bicubic")
         return images[..., : self.size[0], : self.size[1]]

@@ -18,7 +18,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     """The same singular vectors, with all but the smallest singular values brought near 1."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalise(matrix.T).T
-    x = matrix / matrix.norm().clamp_min(1e-20)
+    x: Tensor = matrix / matrix.norm().clamp_min(1e-20)
     for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = x @ x.T
         x = x.addmm(gram.addmm(gram, gram, beta=_CUBIC, alpha=_QUINTIC), x, beta=_LINEAR)

@@ -7,6 +7,8 @@ from arena.tracks.classes.track import ClassTrack
 from arena.tracks.track import Track
 
 TRACKS: list[Track] = [ActivationTrack(), ClassTrack()]
+GUIDE = TRACKS[0]
+"""Tries the settings of a tuned defense, which then plays every track at the one chosen."""
 
 
 def view_of(attack: type[Attack]) -> type:

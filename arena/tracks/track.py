@@ -1,13 +1,24 @@
 """What the engine asks of a track."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from arena.contracts.attack import Attack
 from arena.errors import require
 from arena.plugins.entrants import Entrant
 from arena.stages.graph import Graph, Pairing, Setting
+from arena.stages.stage import Stage
 from arena.store.sheets import Sheet
+
+
+@dataclass(frozen=True)
+class Tried:
+    """What one setting of a defense gave on validation images."""
+
+    accuracy: float
+    score: float
+    """The ranking score under a cheap attack."""
 
 
 class Track:
@@ -28,6 +39,10 @@ class Track:
 
     def pairings(self, graph: Graph, attacks: Sequence[Entrant[Attack]]) -> Iterable[Pairing]:
         """The matches of one defense and seed, given only what `graph.values` tells."""
+        raise NotImplementedError
+
+    def tryout(self, graph: Graph) -> Stage[Tried, Any]:
+        """The stage by which a search judges a setting. Only the catalogue's guide needs it."""
         raise NotImplementedError
 
 

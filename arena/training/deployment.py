@@ -11,7 +11,7 @@ from arena.contracts.defense import Defense, overrides, shapes_training
 from arena.contracts.images import Images
 from arena.contracts.model import SplitModel
 from arena.contracts.views import Target
-from arena.errors import StageError
+from arena.errors import Diverged
 from arena.state import restore
 from arena.training.hooks import Hooks, release_checked
 from arena.training.recipe import Blueprint, defense_context
@@ -35,7 +35,7 @@ def in_batches(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 def accuracy(predict: Callable[[Tensor], Tensor], data: Images) -> float:
     logits = torch.cat([predict(x) for x, _ in data.batches(batch_size(data.pixels))])
     if not logits.isfinite().all():
-        raise StageError("The model's outputs are not finite: training diverged")
+        raise Diverged("The model's outputs are not finite: training diverged")
     return (logits.argmax(1) == data.labels).double().mean().item()
 
 

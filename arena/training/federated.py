@@ -15,7 +15,7 @@ from arena.contracts.context import Context
 from arena.contracts.defense import Phase, Step
 from arena.contracts.images import Images
 from arena.contracts.model import SplitModel
-from arena.errors import StageError
+from arena.errors import Diverged
 from arena.training import shards
 from arena.training.augment import augment
 from arena.training.hooks import Hooks
@@ -153,7 +153,7 @@ class Federation:
             self.ctx.log(name, mean)
         weights = self.clients[0].model.state_dict().values()
         if not means["loss"] < DIVERGED_LOSS or not all(w.isfinite().all() for w in weights):
-            raise StageError(
+            raise Diverged(
                 f"Training diverged in epoch {epoch} (loss {means['loss']:.3g}); "
                 "lower training.lr or the defense's strength"
             )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from arena.contracts.defense import Defense, DefenseContext, Step, overrides
 from arena.contracts.model import SplitModel
-from arena.errors import StageError, location
+from arena.errors import Diverged, StageError, location
 
 
 def _is_finite(values: Tensor) -> bool:
@@ -51,7 +51,7 @@ class Hooks:
             if isinstance(term, Tensor) and term.shape not in ((), (1,), step.y.shape):
                 raise StageError(f"{blame} shape {tuple(term.shape)}; return a scalar tensor")
             if step.z.is_cpu and not _is_finite(torch.as_tensor(term)) and _is_finite(step.logits):
-                raise StageError(f"{blame} NaN or infinity")
+                raise Diverged(f"{blame} NaN or infinity")
             total = total + term
         return total
 
@@ -77,5 +77,5 @@ def release_checked(part: Defense, z: Tensor, x: Tensor, training: bool = False)
         raise StageError(f"{blame} shape {tuple(sent.shape)} for z of shape {tuple(z.shape)}")
     # Reading a GPU's values would stall each step; training checks its loss every epoch.
     if (z.is_cpu or not training) and not _is_finite(sent) and _is_finite(z):
-        raise StageError(f"{blame} NaN or infinity")
+        raise Diverged(f"{blame} NaN or infinity")
     return sent.to(z.dtype)

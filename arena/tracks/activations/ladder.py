@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from arena.contracts.attack import Attack
-from arena.errors import InputError, require
+from arena.errors import require
 from arena.stages.graph import Graph
 from arena.store.records import Effort
 from arena.store.sheets import Column
@@ -34,7 +34,7 @@ def _doubled(attack: Attack) -> Attack | None:
         return None
     try:
         return dataclasses.replace(attack, **{str(attack.budget_parameter): 2 * budget})  # type: ignore[type-var]
-    except InputError:  # It has a limit of its own.
+    except Exception:  # It has a limit of its own.
         return None
 
 
@@ -44,8 +44,15 @@ class Ladder:
 
     rungs: list[Measure]
     next_rung: Callable[[Attack, Measure], Measure]
+    reached: int = 0
+    """Its doublings in earlier runs. It keeps them, or a new rival could raise the score."""
     privacy: list[float] = field(default_factory=list)
     """What each finished rung left of it on the attacker's held-out images."""
+
+    def double(self) -> bool:
+        if attack := _doubled(self.rungs[-1].attempt.attack):
+            self.rungs.append(self.next_rung(attack, self.rungs[-1]))
+        return attack is not None
 
     @property
     def last_gain(self) -> float | None:
@@ -76,20 +83,21 @@ class Ladder:
 
 def climb(graph: Graph, ladders: Sequence[Ladder], score: Column, doublings: int) -> None:
     """Add rungs, the leader's first, as far as the finished ones decide."""
-    climbing = list(ladders) if doublings else []
-    while found := graph.values([ladder.rungs[-1] for ladder in climbing]):
-        for ladder, measured in zip(climbing, found, strict=True):
+    for ladder in ladders:
+        for _ in range(ladder.reached):
+            ladder.double()
+    unread = [(ladder, rung) for ladder in ladders for rung in ladder.rungs if doublings]
+    while found := graph.values([rung for _, rung in unread]):
+        for (ladder, _), measured in zip(unread, found, strict=True):
             if measured and measured.rehearsal is not None:
                 ladder.privacy.append(score.privacy(measured.rehearsal))
         sound = [ladder for ladder in ladders if len(ladder.privacy) == len(ladder.rungs)]
         sound.sort(key=lambda ladder: (min(ladder.privacy), ladder.rungs[0].key))
-        climbing = []
+        unread = []
         for ladder in sound:
-            lead, last = min(sound[0].privacy), ladder.rungs[-1]
+            lead = min(sound[0].privacy)
             if min(ladder.privacy) - lead > CONTENDING * abs(lead):
                 break
-            more = len(ladder.rungs) <= doublings and not ladder.converged
-            if more and (attack := _doubled(last.attempt.attack)):
-                ladder.rungs.append(ladder.next_rung(attack, last))
-                climbing = [ladder]
+            if len(ladder.rungs) <= doublings and not ladder.converged and ladder.double():
+                unread = [(ladder, ladder.rungs[-1])]
                 break

@@ -16,6 +16,7 @@ from arena.store.sheets import Sheet
 from arena.tracks.activations.ladder import Ladder, budget_of, climb
 from arena.tracks.activations.sheet import column_of, describe, scores_of
 from arena.tracks.activations.stages import Guess, Measure, Reconstruct
+from arena.tracks.activations.tryout import Tryout, tryout_of
 from arena.tracks.track import Track, require_no_preparation, require_public_images
 
 MIN_HELD_OUT, MAX_HELD_OUT = 4, 256
@@ -61,7 +62,8 @@ class ActivationTrack(Track):
             for attack in attacks:
                 rung = partial(self._rung, graph, release, controls, attack.label)
                 first = rung(attack.plugin.unopposed() if sends_plainly else attack.plugin, None)
-                ladders.append(Ladder([first], rung))
+                before = graph.efforts.get((attack.version, epoch))
+                ladders.append(Ladder([first], rung, before.doublings if before else 0))
             climb(graph, ladders, ranking, section.doublings)
             for attack, ladder in zip(attacks, ladders, strict=True):
                 yield Pairing(
@@ -71,7 +73,13 @@ class ActivationTrack(Track):
                     flags=("bypassed",) if epoch and graph.acts_after_training else (),
                     tried=ladder.rungs,
                     effort=ladder.effort,
+                    most_to_come=2
+                    * (section.doublings + 1 - len(ladder.rungs))
+                    * bool(ladder.effort),
                 )
+
+    def tryout(self, graph: Graph) -> Tryout:
+        return tryout_of(graph)
 
     def _rung(
         self,

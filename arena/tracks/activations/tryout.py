@@ -1,0 +1,69 @@
+"""Trying one setting of a defense, on validation images alone."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+from arena.attacks.refiner import Refiner
+from arena.contracts.attack import Attack
+from arena.contracts.score import Score
+from arena.plugins import registry
+from arena.plugins.entrants import instantiate
+from arena.scoring.reconstructions import measure
+from arena.stages.graph import Graph
+from arena.stages.release import Release
+from arena.stages.stage import AnyStage, Stage, Workbench
+from arena.toolkit.pairs import is_random
+from arena.tracks.activations.attempt import Attempt
+from arena.tracks.activations.sheet import scores_of
+from arena.tracks.track import Tried
+from arena.training.deployment import accuracy
+from arena.training.interception import intercept
+
+GUIDE_STEPS, GUIDE_IMAGES = 30, 128
+ANSWERS, MOST_DRAWS = 4000, 8
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Tryout(Stage[Tried, None]):
+    name = "Tryout"
+    kind = "attack"
+    values_type = Tried
+    release: Release
+    guide: Attack
+    score: Score
+
+    @property
+    def parents(self) -> Sequence[AnyStage]:
+        return [self.release]
+
+    @property
+    def plugins(self) -> Sequence[Any]:
+        return [self.guide, self.score]
+
+    def run(self, bench: Workbench) -> tuple[Tried, None]:
+        validation, auxiliary = bench.images("validation"), bench.images("auxiliary")
+        victim, attacked = self.release.victim(bench), validation[:GUIDE_IMAGES]
+        # Under noise most errors are the noise's, so more draws serve as more images would.
+        draws = min(MOST_DRAWS, math.ceil(ANSWERS / len(validation)))
+        draws = draws if is_random(victim.send, attacked.floats()) else 1
+        price = fmean(accuracy(victim, validation) for _ in range(draws))
+        own_copy = self.release.deploy(bench, auxiliary, fresh=True).send
+        attempt = Attempt(attack=self.guide, auxiliary=auxiliary, victims=attacked, ctx=bench.ctx)
+        sent = intercept(victim.send, attacked.floats())
+        found = attempt.run(sent, own_copy, lambda: victim.send).reconstructions
+        return Tried(price, measure(self.score, found, attacked.floats()).summary), None
+
+
+def tryout_of(graph: Graph) -> Tryout:
+    protocol = graph.setting.protocol
+    guide = instantiate(Refiner, protocol.defaults.get(registry.name_of(Refiner), {}))
+    return graph.add(
+        Tryout,
+        f"try {graph.defense.label}",
+        release=graph.release(),
+        guide=replace(guide, steps=min(guide.steps, GUIDE_STEPS), adaptive=True),
+        score=scores_of(graph.setting.scores)[protocol.activations.rank_by],
+    )

@@ -1,0 +1,262 @@
+"""A search finds the strongest setting within the budget, on validation images alone."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from arena import Defense, InputError, register, require, results
+from arena.cli.main import main
+from arena.leaderboards.ranking import boards_of
+from arena.leaderboards.report import build_report
+from arena.leaderboards.wording import board_table
+from arena.plugins.entrants import resolve, with_values
+from arena.plugins.ranges import Range, declared
+from arena.plugins.registry import built_in
+from arena.store.records import Search
+from arena.tracks.activations.tryout import Tryout
+from arena.tracks.track import Tried
+from support import SilentPublisher, info, match, matches_of, ranked, rows
+
+
+@dataclass
+class Dial(Defense):
+    """Costs `a` × `b` × `notch` / `ease` points, and hides more the larger `a` is."""
+
+    a: float = 1.0
+    b: float = 1.0
+    notch: int = 1
+    ease: float = 1.0
+    breaks_at: float = math.inf
+    diverges_at: float = math.inf
+    tunable = {"a": (0.01, 100.0), "b": (0.1, 10.0)}
+
+    def release(self, z, x):
+        assert self.a < self.breaks_at, "it broke"
+        return z * (1 if self.a < self.diverges_at else math.nan)
+
+
+@pytest.fixture
+def dial(monkeypatch):
+    """Tryouts whose figures follow from the setting, so that the right choice is known."""
+
+    def run(tryout, bench):
+        (part,) = tryout.release.parts or [Dial(a=0)]
+        lost = part.a * part.b * part.notch / part.ease
+        return Tried(0.9 - lost / 100, part.a * part.notch / part.ease), None
+
+    register("dial")(Dial)
+    monkeypatch.setattr(Tryout, "run", run)
+
+
+def tuned(arena, spec, **settings):
+    summary = arena.play([spec], **settings)
+    (found,) = (m for m in matches_of(summary) if m.defense == spec and m.seed == 0)
+    return summary, rows(summary)[spec], found.search
+
+
+@pytest.mark.parametrize(
+    ("spec", "key", "least", "most"),
+    [
+        ("dial(a=tune)", "a", 2.85, 3),
+        ("dial(a=tune(5, 0))", "a", 2.95, 3),
+        ("dial(ease=tune(0.01, 10))", "ease", 1 / 3, 0.35),
+        ("dial(a=0.25, notch=tune(1, 100))", "notch", 12, 12),
+    ],
+)
+def test_one_strength_lands_just_within_the_budget(arena, dial, spec, key, least, most):
+    summary, row, search = tuned(arena, spec)
+    assert least <= row["parameters"][key] <= most
+    assert type(row["parameters"][key]) is type(getattr(Dial, key))
+    assert (row["status"], search.limit, len(search.points) <= 10) == ("ranked", None, True)
+    assert 2.8 < row["validation_points_lost"] <= 3
+    assert f"{key} {row['parameters'][key]:g}" in board_table(boards_of(summary.played)[0]).cells[0]
+
+
+def test_a_rerun_runs_nothing_and_a_dry_run_bounds_the_stages(arena, dial):
+    plan = arena.prepare(["dial(a=tune)"]).plan
+    bound = len(plan.stages) + plan.most_to_come
+    summary, row, _ = tuned(arena, "dial(a=tune)")
+    assert len(plan.stages) < summary.run <= bound
+    again, same, _ = tuned(arena, "dial(a=tune)")
+    assert (again.run, again.cached, same) == (0, summary.run, row)
+    assert main(["store", "--prune", "--out", str(arena.out)]) == 0
+    assert arena.to_run(["dial(a=tune)"]) == []
+    assert rows(arena.play(accuracy_budget=1))["dial(a=tune)"]["status"] == "stale"
+    assert 0.9 < tuned(arena, "dial(a=tune)", accuracy_budget=1)[1]["parameters"]["a"] <= 1
+
+
+@pytest.mark.parametrize(
+    ("spec", "chosen", "flag", "status"),
+    [
+        ("dial(a=tune(4, 9))", 4, "nothing_fits", "over_budget"),
+        ("dial(a=tune(0, 2))", 2, "all_fits", "ranked"),
+        ("dial(ease=tune(2, 3))", 2, "all_fits", "ranked"),
+        ("dial(ease=tune(0.1, 0.2))", 0.2, "nothing_fits", "over_budget"),
+        ("dial(a=tune(0, 2), b=tune(0.5, 1))", 2, "all_fits", "ranked"),
+    ],
+)
+def test_a_range_that_misses_the_edge_says_so(arena, dial, spec, chosen, flag, status):
+    _, row, search = tuned(arena, spec)
+    assert (next(iter(search.chosen.values())), row["status"]) == (chosen, status)
+    assert flag in row["flags"]
+
+
+def test_a_setting_that_diverges_is_too_strong_but_one_that_breaks_fails(arena, dial):
+    summary, row, search = tuned(arena, "dial(a=tune, diverges_at=0.5)")
+    assert (summary.failed, 0.47 < row["parameters"]["a"] < 0.5) == (0, True)
+    assert any(point.accuracy is None for point in search.points)
+    assert arena.to_run(["dial(a=tune, diverges_at=0.5)"]) == []
+    summary, row, _ = tuned(arena, "dial(a=tune, breaks_at=2.0)")
+    assert summary.failed > 0
+    assert (row["rank"], "it broke" in row["reason"]) == (None, True)
+    assert tuned(arena, "dial(a=tune, diverges_at=0.0)")[0].failed > 0
+
+
+def test_a_value_refused_midway_fails_its_row_and_no_other(arena, dial):
+    @register("picky")
+    @dataclass
+    class Picky(Dial):
+        def __post_init__(self):
+            require(not 1.5 < self.a < 50, "not that one")
+
+    summary = arena.play(["picky(a=tune)", "laplace"])
+    board = rows(summary)
+    assert (summary.failed, "not that one" in board["picky(a=tune)"]["reason"]) == (1, True)
+    assert board["laplace"]["rank"]
+
+
+def test_a_parameter_called_tunable_declares_nothing():
+    older = dataclass(type("Older", (Defense,), {"__annotations__": {"tunable": bool}}))
+    assert declared(older) == {}
+
+
+def test_a_row_tuned_for_another_budget_holds_no_other_to_its_seeds():
+    search = Search(guide="", chosen={"a": 1}, budget=9.0, points_lost=2.0, limit=None, points=[])
+    played = [match("none", seed=seed) for seed in range(3)] + [match("old", search=search)]
+    assert [(row["status"], row["seeds"]) for row in ranked(played)[0].rows] == [
+        ("ranked", 3),
+        ("stale", 1),
+    ]
+
+
+def test_several_parameters_find_more_than_one_alone_and_replay_alike(arena, dial):
+    summary, row, search = tuned(arena, "dial(a=tune, b=tune)")
+    assert row["parameters"]["a"] * row["parameters"]["b"] <= 3
+    assert row["parameters"]["a"] == max(p.score for p in search.points if p.accuracy >= 0.87) > 3
+    assert tuned(arena, "dial(a=tune, b=tune)")[0].run == 0
+    assert (
+        b"Every setting that was tried"
+        in build_report(boards_of(summary.played), None)["report.html"]
+    )
+
+
+def test_no_choice_rests_on_the_test_images_or_the_scored_ones(arena, tmp_path):
+    def choose(spoil):
+        arena.out = tmp_path / str(spoil)
+        settings = {"training__epochs": 6, "data__validation": 0.15, "accuracy_budget": 10}
+        tournament = arena.prepare(["laplace(scale=tune)"], **settings)
+        test = tournament.plan.setting.splits["test"]
+        if spoil:
+            test.labels.copy_(test.labels.flip(0))
+        summary = tournament.play(serial=True)
+        trained = [s for s in tournament.plan.stages.values() if s.kind == "train"]
+        assert [stage.label for stage in trained] == ["train none"]
+        (search,) = {id(m.search): m.search for m in matches_of(summary) if m.search}.values()
+        return search, rows(summary)["laplace(scale=tune)"]
+
+    (search, row), (spoilt, other) = choose(False), choose(True)
+    assert search == spoilt
+    assert row["accuracy"] != other["accuracy"]
+    assert len({point.score for point in search.points}) == len(search.points) > 5
+    typed = rows(
+        arena.play(
+            [f"laplace(scale={row['parameters']['scale']})"],
+            training__epochs=6,
+            data__validation=0.15,
+            accuracy_budget=10,
+        )
+    )
+    assert len({r["mse"] for name, r in typed.items() if name != "none"}) == 1
+
+
+def test_a_strength_that_shapes_training_needs_about_six_trainings(arena, monkeypatch):
+    def run(tryout, bench):
+        return Tried(0.9 - sum(part.alpha for part in tryout.release.parts) / 100, 1.0), None
+
+    monkeypatch.setattr(Tryout, "run", run)
+    tournament = arena.prepare(["nopeek(alpha=tune)"], training__epochs=1)
+    row = rows(tournament.play(serial=True))["nopeek(alpha=tune)"]
+    assert 2.6 < row["parameters"]["alpha"] <= 3
+    assert sum(stage.kind == "train" for stage in tournament.plan.stages.values()) == 1 + 6
+
+
+def test_tune_searches_every_listed_strength_and_names_what_has_none(dial, monkeypatch, capsys):
+    monkeypatch.setattr("arena.play.Publisher", SilentPublisher)
+    register("plain")(dataclass(type("Plain", (Defense,), {"release": lambda s, z, x: z})))
+    run = ["run", "smoke", "-a", "linear", "-d", "dial(a=[1, 2], b=2)", "-d", "plain", "--tune"]
+    assert main([*run, "--dry-run"]) == 0
+    printed = capsys.readouterr()
+    assert "at most" in printed.out
+    assert "no `tunable` strength: plain" in printed.err
+    monkeypatch.setattr(Tryout, "run", lambda tryout, bench: (Tried(0.9, 1.0), None))
+    assert main([*run, "--serial"]) == 0
+    assert set(results().board().defense) == {"none", "plain", "dial(a=tune, b=2.0)"}
+
+
+@pytest.mark.parametrize(
+    ("spec", "settings", "message"),
+    [
+        ("laplace(scale=tune)", {"data__validation": 0}, "data.validation=0.1"),
+        ("dropout(p=tune(0, 1))", {}, "below 1"),
+        ("laplace(scale=tune(1, 1))", {}, "must differ"),
+        ("laplace(scale=tune(1))", {}, r"tune\(a, b\)"),
+        ("laplace(scael=tune(1, 2))", {}, "Did you mean 'scale'"),
+        ("laplace(in_training=tune(0, 1))", {}, "int or float"),
+        ("bottleneck(channels=tune(1, 2.5))", {}, "whole numbers"),
+        ("ressfl(client_lr=tune)", {}, "declares no range"),
+        ("ressfl(mode=tune)", {}, "'aware', 'simple' or 'freeze'"),
+        ("laplace(scale=tune)+laplace(scale=tune)", {}, "only once"),
+    ],
+)
+def test_what_cannot_be_tuned_is_refused(arena, spec, settings, message):
+    with pytest.raises(InputError, match=message):
+        arena.prepare([spec], **settings)
+
+
+@pytest.mark.parametrize("name", sorted(set(built_in(Defense)) - {"none"}))
+def test_every_built_in_declares_a_strength_that_it_accepts_throughout(name):
+    (entrant,) = resolve(Defense, [name], {}, tune=True)
+    ((key, own),) = entrant.ranges.items()
+    assert entrant.label == f"{name}({key}=tune)" and key in declared(type(entrant.plugin))
+    assert len({with_values(entrant, {key: own.at(p)}).version for p in (0, 0.5, 1)}) == 3
+
+
+@given(st.floats(-1e6, 1e6).map(lambda x: round(x, 4)), st.floats(1e-3, 1e6), st.booleans())
+def test_a_range_runs_from_end_to_end_in_order(start, width, rising):
+    own = Range(start, start + (width if rising else -width), whole=False, ordered=True)
+    values = [own.at(step / 8) for step in range(9)]
+    assert (values[0], values[-1]) == (own.start, own.stop)
+    assert all((a < b) == rising for a, b in itertools.pairwise(values))
+
+
+def test_a_price_within_sampling_error_of_the_edge_is_flagged():
+    search = Search(guide="", chosen={"a": 1}, budget=3.0, points_lost=2.0, limit=None, points=[])
+    played = [
+        match("none", accuracy=0.98),
+        *(match(f"typed {a}", accuracy=a) for a in (0.98, 0.952, 0.948, 0.9)),
+        *(match(f"tuned {a}", accuracy=a, search=search) for a in (0.94, 0.88)),
+    ]
+    board = ranked(played, info(test_images=500, image_counts={"validation": 500}))[0]
+    assert {row["defense"]: (row["status"], row["flags"]) for row in board.rows} == {
+        "none": ("ranked", []),
+        "typed 0.98": ("ranked", []),
+        "typed 0.952": ("ranked", ["near_budget"]),
+        "typed 0.948": ("over_budget", ["near_budget"]),
+        "typed 0.9": ("over_budget", []),
+        "tuned 0.94": ("ranked", []),
+        "tuned 0.88": ("ranked", ["worse_on_test"]),
+    }
