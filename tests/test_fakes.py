@@ -48,7 +48,6 @@ def play(shared_store, monkeypatch):
 def test_a_fake_scores_like_no_defense_and_far_below_real_noise(play, fake):
     played = play([fake, "laplace"])
     plain, faked, noisy = (played[name].scores for name in ("none", fake, "laplace"))
-    print(fake, [(s["mse"], s["aligned_mse"]) for s in (plain, faked, noisy)], played[fake].flags)
     assert faked["mse"] > 1.5 * plain["mse"]
     assert faked["aligned_mse"] < 2 * plain["aligned_mse"] < noisy["aligned_mse"]
     assert ("disguised" in played[fake].flags) or fake == "fake(changes=lottery)"
@@ -59,7 +58,6 @@ def test_a_fake_scores_like_no_defense_and_far_below_real_noise(play, fake):
 def test_a_mirror_adds_little_to_noise(play):
     both, noise = "fake(changes=mirror_shift)+laplace(scale=0.5)", "laplace(scale=0.5)"
     played = play([both, noise])
-    print(played[both].scores["aligned_mse"], played[noise].scores["aligned_mse"])
     assert played[both].scores["aligned_mse"] < 1.5 * played[noise].scores["aligned_mse"]
 
 

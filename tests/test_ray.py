@@ -84,6 +84,21 @@ def test_ray_and_mlflow_give_the_board_of_a_serial_run():
     assert len(logged.matches()) == 6
 
 
+@pytest.mark.slow
+def test_a_plan_that_grows_ends_the_same_under_ray():
+    write_plugin("hers.py", "return z + self.strength * torch.randn_like(z)")
+    run = ["run", "smoke", "--plugin", "hers.py", "-a", "l0", "--set", "activations.doublings=2"]
+    run += ["-d", "hers(strength=tune(0.1, 100))", "-d", "topk(keep=tune)+dropout(p=tune)"]
+    cli(*run)
+    cli(*run, "--serial", "--out", "serial")
+    board = board_json()
+    assert board == board_json("--out", "serial")
+    assert all(row["budget"] > 3 for row in board)
+    runs = Logged(Path("arena-out").absolute()).matches()
+    assert sum("search.accuracy" in run.data.metrics for run in runs) == 2
+    assert ": 0 run, " in cli(*run).stdout
+
+
 def test_help_and_boards_need_no_torch():
     code = "import sys, arena.cli.main, arena.cli.board; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -85,7 +85,7 @@ def test_the_students_walk_beside_her_own_attacks_and_defenses(installed):
     page = (ROOT / "docs" / "your-defense.md").read_text()
     output = installed.follow(page.replace("quickstart", "smoke"))
     assert "channel_drop: ok" in output
-    smoke, sweep, _ = re.findall(r"^\d+ stages: (\d+) run, \d+ cached, 0 failed$", output, re.M)
+    smoke, sweep, _, _ = re.findall(r"^\d+ stages: (\d+) run, \d+ cached, 0 failed$", output, re.M)
     assert int(smoke) > 100
     # For each strength: its release, the activation attacks, and brepmi, which queries through it,
     # each with its scoring.
@@ -94,7 +94,10 @@ def test_the_students_walk_beside_her_own_attacks_and_defenses(installed):
     assert all(row["rank"] for row in board)
     names = [row["defense"] for row in board]
     assert "ressfl" in names
-    assert sum(name.startswith("channel_drop") for name in names) == 3
+    assert sum(name.startswith("channel_drop") for name in names) == 4
+    (tuned,) = (row for row in board if row["defense"] == "channel_drop(strength=tune)")
+    assert 0 <= tuned["parameters"]["strength"] <= 0.95
+    assert list(Path("arena-out/plots").glob("*curves.pdf"))
     assert r"channel\_drop(strength=0.25)" in Path("table.tex").read_text()
 
 
