@@ -95,7 +95,7 @@ def test_a_plan_that_grows_ends_the_same_under_ray():
     assert board == board_json("--out", "serial")
     assert all(row["budget"] > 3 for row in board)
     runs = Logged(Path("arena-out").absolute()).matches()
-    assert sum("search.accuracy" in run.data.metrics for run in runs) == 2
+    assert sum("search.validation_accuracy" in run.data.metrics for run in runs) == 2
     assert ": 0 run, " in cli(*run).stdout
 
 
