@@ -2,8 +2,9 @@
 
 It starts from ridge regression and trains all rounds together on fresh pairs, with Muon (Jordan
 et al., 2024). Each round sees the guess, the miss at the cut, and the miss's gradient in pixels.
-Where a defense mirrors, moves or relights each image at random, it draws the image as it was
-encoded, not a blend: that raises its plain error and lowers its aligned one.
+The rounds work at the cut's resolution, and three small layers then polish the pixels. Where a
+defense mirrors, moves or relights each image at random, it draws the image as it was encoded, not
+a blend: that raises its plain error and lowers its aligned one.
 
 Departures from Muon: float32, four Newton–Schulz steps, a momentum of 0.9 and no weight decay.
 """

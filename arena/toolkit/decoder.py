@@ -12,6 +12,7 @@ from arena.training.deployment import CPU_PIXELS, GPU_PIXELS
 
 _CELL, _LARGE_CELL, _LARGE_IMAGE = 4, 8, 128
 _LIFT_WIDTH, _MAX_LIFT, _MAX_LIFT_INPUTS = 128, 4, 4608
+_POLISH_WIDTH = 16
 _PIXEL_GAIN = 4.0  # Pixels vary by about a quarter, and the other inputs by one.
 
 
@@ -23,10 +24,31 @@ class _Round(nn.Module):
             *(nn.GELU(), nn.Conv2d(width, width, 3, padding=1)),
             *(nn.GELU(), nn.Conv2d(width, width, 3, padding=1)),
         )
-        self.draw = nn.Conv2d(width, outputs, 1)
+        self.draw = _silent(nn.Conv2d(width, outputs, 1))
         self.stride = nn.Parameter(torch.zeros(()))
-        for weight in self.draw.parameters():
-            nn.init.zeros_(weight)
+
+
+class _Polish(nn.Module):
+    """Works on pixels, where an edge is the same thing at every place in a cell."""
+
+    def __init__(self, colours: int) -> None:
+        super().__init__()
+        self.think = nn.Sequential(
+            *(nn.Conv2d(colours, _POLISH_WIDTH, 3, padding=1), nn.GELU()),
+            *(nn.Conv2d(_POLISH_WIDTH, _POLISH_WIDTH, 3, padding=1), nn.GELU()),
+        )
+        self.draw = _silent(nn.Conv2d(_POLISH_WIDTH, colours, 3, padding=1))
+
+    def forward(self, guess: Tensor) -> Tensor:
+        pixels = (_PIXEL_GAIN * (guess - 0.5)).contiguous(memory_format=torch.channels_last)
+        correction: Tensor = self.draw(self.think(pixels))
+        return correction
+
+
+def _silent(layer: nn.Conv2d) -> nn.Conv2d:
+    for weight in layer.parameters():
+        nn.init.zeros_(weight)
+    return layer
 
 
 class RoundDecoder(nn.Module):
@@ -54,6 +76,7 @@ class RoundDecoder(nn.Module):
         self.position = nn.Parameter(torch.zeros(1, width, *self.cells.grid))
         inputs = 2 * pixels + channels * self.on_cut if feedback else pixels
         self.rounds = nn.ModuleList(_Round(inputs, width, pixels) for _ in range(rounds))
+        self.polish = _Polish(self.cells.colours)
 
     def _stem(self, channels: int, width: int) -> nn.Module | None:
         reach, cut = self.start.reach, self.start.cells.grid
@@ -95,7 +118,7 @@ class RoundDecoder(nn.Module):
             memory = memory + round_.think(memory)
             guess = guess + self.start_error * self.cells.join(round_.draw(memory))
             guesses.append(guess)
-        return guesses
+        return [*guesses[:-1], guess + self.start_error * self.polish(guess)]
 
     @torch.no_grad()
     def decode(self, z: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from arena.training.layout import to_channels_last
 
 _MUON_RATE, _ADAM_RATE, _WARM_UP = 0.04, 0.006, 0.05
 _MAX_BATCH, _POSITIONS_PER_BATCH = 8, 2048
-_EARLY_ROUND_WEIGHT = 0.5
+_EARLY_ROUND_WEIGHT, _NEGLIGIBLE = 0.5, 1e-5
 _VALIDATION_STEPS = 200
 
 
@@ -91,11 +91,11 @@ def _rate(step: int, steps: int) -> float:
 
 
 def _log_error(guesses: Tensor, targets: Tensor, bounded: bool) -> Tensor:
-    """The logarithm gives a late round's small error as much say as an early round's."""
+    """The logarithm lets neither an early round nor a hopeless image drown the others."""
     errors = guesses - targets
     if bounded:  # Overshooting black or white costs nothing, since the answer is clamped.
         errors = errors * (guesses.detach().clamp(0, 1) != targets)
-    return (errors.square().mean() + 1e-10).log()
+    return (errors.square().mean((1, 2, 3)) + _NEGLIGIBLE).log().mean()
 
 
 def _held_out_error(guesses: Tensor, targets: Tensor, bounded: bool) -> float:
