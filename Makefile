@@ -11,7 +11,7 @@ quickstart: $(READY)
 install: $(READY)
 
 test: $(READY)
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-slow: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile -m slow

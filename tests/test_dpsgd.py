@@ -97,6 +97,7 @@ def test_every_accounted_step_is_taken_even_when_its_batch_is_empty(arena, monke
     assert (weights["client.0.mean"].item(), weights["client.0.std"].item()) == (0, 1)
 
 
+@pytest.mark.slow
 def test_the_board_shows_the_bound_unless_another_part_voids_it(arena):
     summary = arena.play(["dpsgd", "dpsgd+laplace", "dpsgd+nopeek", "dpsgd+tl_dmi"], ["gmi"])
     board = rows(summary, "classes")

@@ -38,11 +38,11 @@ EFFECTS = [
     pytest.param("refiner(steps=40)", "quickstart", BRIEF, 0.1),
     pytest.param("optimize(steps=40)", "quickstart", BRIEF, 0.5),
     pytest.param("unsplit(rounds=20)", "quickstart", BRIEF, 0.8),
-    pytest.param("gan_prior(latent_steps=10, steps=40)", "grand", MODEST, 0.5),
-    pytest.param("gmi(steps=60)", "grand", MODEST, 0.1),
-    pytest.param("kedmi(steps=200)", "grand", MODEST, 0.1),
-    pytest.param("lomma(base=gmi, steps=60, students=0)", "grand", MODEST, 0.1),
-    pytest.param("plgmi(steps=30)", "grand", MODEST, 0.1),
+    pytest.param("gan_prior(latent_steps=10, steps=40)", "grand", MODEST, 0.5, marks=SLOW),
+    pytest.param("gmi(steps=60)", "grand", MODEST, 0.1, marks=SLOW),
+    pytest.param("kedmi(steps=200)", "grand", MODEST, 0.1, marks=SLOW),
+    pytest.param("lomma(base=gmi, steps=60, students=0)", "grand", MODEST, 0.1, marks=SLOW),
+    pytest.param("plgmi(steps=30)", "grand", MODEST, 0.1, marks=SLOW),
     pytest.param("multi_target(targets=2, steps=200)", "grand", MORE_IMAGES, 0.1, marks=SLOW),
     pytest.param("brepmi(queries=1500)", "grand", MORE_IMAGES, 0.1, marks=SLOW),
 ]
@@ -81,6 +81,7 @@ def test_an_attack_beats_the_controls_on_the_undefended_model(
         assert scores["attack_accuracy"] > controls + bound
 
 
+@SLOW
 def test_public_images_score_nothing_and_real_ones_score_like_the_evaluator(modest):
     splits = modest.prepare([], ["gmi"], **MODEST).plan.setting.splits
     public, test = splits["public"], splits["test"]
@@ -152,6 +153,7 @@ class KeyedShuffle(Defense):
         return z.flatten(1)[:, order].view(z.shape)
 
 
+@SLOW
 def test_a_model_that_needs_a_secret_is_attacked_with_it_or_not_ranked(modest, monkeypatch):
     def play(defense, attack):
         summary = modest.play([defense], [attack], training__clients=1, **MODEST)

@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 GRADIENTS_MATCH = """
 import copy
 import torch
@@ -21,6 +23,7 @@ for width in range(1, 18):
 """
 
 
+@pytest.mark.slow
 def test_narrow_strided_shortcuts_get_the_right_gradients_on_avx2():
     # The instruction set is chosen once per process.
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}

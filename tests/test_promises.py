@@ -67,6 +67,7 @@ def test_her_program_runs_as_it_is(monkeypatch, capsys):
     assert capsys.readouterr().err.count(" 0 failed") == 1
 
 
+@pytest.mark.slow
 def test_a_new_run_joins_an_old_board_deletes_nothing_and_makes_nothing_stale(capsysbinary):
     expected = unpack(RELEASE)["activations"]
     files, board = set(Path("arena-out/store").rglob("*")), last_played("arena-out").info.id

@@ -33,6 +33,7 @@ def test_a_second_run_does_nothing_and_a_release_only_defense_trains_nothing(are
     ]
 
 
+@pytest.mark.slow
 def test_a_new_process_with_reordered_keys_trains_nothing(arena):
     base = 'extends = "smoke"\nattacks = ["linear"]\n'
     Path("a.toml").write_text(

@@ -17,6 +17,7 @@ def play(out, defenses, **options):
     )
 
 
+@pytest.mark.slow
 def test_one_folder_through_new_entries_edits_crashes_and_a_move():
     out, plugin = Path("out é 5%20#1"), write_plugin("hers.py", "return z * 0", HOSTILE_NAMES[0])
     play(out, ["topk"])
