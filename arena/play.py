@@ -81,7 +81,7 @@ class Tournament:
         notice(f"{info.name}: {len(plan.pairings)} matches. Images: {counts}")
         self._name_earlier_board(info)
         output.volume.check_format(create=True)
-        progress, publisher = Progress(plan.open), Publisher(output, info)
+        progress, publisher = Progress(plan.open, lambda: plan.may_grow), Publisher(output, info)
         recorder = Recorder(output, info, plan, publisher.log)
 
         def settled(stage: AnyStage, error: str | None) -> list[AnyStage]:

@@ -89,7 +89,7 @@ def test_a_plan_that_grows_ends_the_same_under_ray():
     write_plugin("hers.py", "return z + self.strength * torch.randn_like(z)")
     run = ["run", "smoke", "--plugin", "hers.py", "-a", "l0", "--set", "activations.doublings=2"]
     run += ["-d", "hers(strength=tune(0.1, 100))", "-d", "topk(keep=tune)+dropout(p=tune)"]
-    cli(*run)
+    assert re.search(r"at least .* left", cli(*run).stderr)
     cli(*run, "--serial", "--out", "serial")
     board = board_json()
     assert board == board_json("--out", "serial")

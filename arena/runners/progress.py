@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from statistics import fmean
 from types import TracebackType
 from typing import Self
@@ -22,8 +22,8 @@ _SHOWN = 8
 class Progress:
     """A line per finished stage but the brief scorings; on a terminal also the running ones."""
 
-    def __init__(self, stages: Collection[AnyStage]) -> None:
-        self.slots = 1
+    def __init__(self, stages: Collection[AnyStage], may_grow: Callable[[], bool]) -> None:
+        self.slots, self.may_grow = 1, may_grow
         self.total = self.done = 0
         self.left: Counter[str] = Counter()
         self.weights: dict[str, int] = {}
@@ -98,4 +98,5 @@ class Progress:
         work = sum(count * expected[activity] for activity, count in self.left.items())
         work -= sum(share * expected[s.activity] for s, (_, share) in self.running.items())
         slots = min(self.slots, self.total - self.done)
-        return f"[{self.done}/{self.total}, about {duration(max(1, work / slots))} left]"
+        roughly = "at least" if self.may_grow() else "about"
+        return f"[{self.done}/{self.total}, {roughly} {duration(max(1, work / slots))} left]"
