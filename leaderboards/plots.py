@@ -118,7 +118,7 @@ def _curves(board: Board, axes: Axes) -> Legend:
         joined = "-" if len(standing.searches[0].chosen) == 1 else ""
         (line,) = axes.plot(*zip(*curve.values(), strict=True), linestyle=joined, lw=1, **style)
         for other in others:
-            faint = style | {"markersize": 3.5, "alpha": 0.4, "linestyle": ""}
+            faint: dict[str, Any] = style | {"markersize": 3.5, "alpha": 0.4, "linestyle": ""}
             axes.plot(*zip(*other.values(), strict=True), **faint)
         legend.append((line, standing.name))
         chosen.append(curve[tuple(standing.searches[0].chosen.values())])
@@ -149,7 +149,8 @@ def _places(search: Search) -> dict[tuple[float, ...], tuple[float, float]]:
 
 def _logarithmic(axes: Axes) -> None:
     axes.set_xscale("log")
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    low, high = sorted(axes.get_xlim())
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 50 * low else (1,)))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter("")
 

@@ -15,6 +15,8 @@ from arena.store.records import UNDEFENDED, BoardInfo
 from arena.store.roster import Roster
 from arena.store.sheets import Sheet
 
+NEIGHBOURS = 8
+
 
 @dataclass(frozen=True)
 class Board:
@@ -29,6 +31,24 @@ class Board:
     """Attacks that do not beat the controls on the undefended model."""
     unused_seeds: str | None
     """Says which seeds the ranks leave out, if any."""
+
+    def too_close(self) -> dict[str, list[str]]:
+        """For each entry, those a little below it that it cannot be told from, yet is not tied to.
+
+        Being alike is not transitive, so no set of ranks can show it all.
+        """
+        ranked = [pair for pair in zip(self.standings, self.rows, strict=True) if pair[1]["rank"]]
+        close = {
+            upper.name: [
+                lower.name
+                for lower, other in ranked[place + 1 : place + 1 + NEIGHBOURS]
+                if other["status"] == row["status"]
+                and other["rank"] != row["rank"]
+                and not _tell_apart(upper, lower)
+            ]
+            for place, (upper, row) in enumerate(ranked)
+        }
+        return {name: below for name, below in close.items() if below}
 
     def match_rows(self) -> list[Row]:
         return [

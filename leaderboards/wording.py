@@ -175,6 +175,9 @@ def notes(board: Board) -> list[str]:
     ]
     if any(row["tied"] for row in rows):
         lines.append("= marks entries that these measurements cannot tell apart.")
+    if close := board.too_close():
+        pairs = [f"{name} from {' or '.join(below)}" for name, below in close.items()]
+        lines.append(f"Despite their ranks, these measurements cannot tell {examples(pairs)}.")
     if any(standing.searches for standing in board.standings):
         lines.append(
             "A tuned setting was chosen for each seed on validation images, which also decide "

@@ -111,6 +111,15 @@ def test_entries_that_the_seeds_cannot_tell_apart_are_tied():
     matches = [match(d, mse=e, seed=s) for d, own in errors.items() for s, e in enumerate(own)]
     assert ranks(matches) == {"a": 1, "b": 1, "none": 3}
     assert [row["tied"] for row in board(matches).values()] == [True, True, False]
+    assert not any("Despite" in line for line in notes(ranked(matches)[0]))
+
+
+def test_entries_that_are_too_close_but_fall_in_different_ranks_are_named():
+    errors = {"a": [0.030, 0.031, 0.032], "wide": [0.019, 0.026, 0.033], "b": [0.020, 0.021, 0.022]}
+    errors["none"] = [0.00010, 0.00011, 0.00012]
+    matches = [match(d, mse=e, seed=s) for d, own in errors.items() for s, e in enumerate(own)]
+    assert ranks(matches) == {"a": 1, "wide": 1, "b": 3, "none": 4}
+    assert any(line.endswith("cannot tell wide from b.") for line in notes(ranked(matches)[0]))
 
 
 samples = st.lists(st.integers(0, 50).map(float), min_size=2, max_size=6, unique=True)

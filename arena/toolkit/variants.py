@@ -12,7 +12,7 @@ from arena.scoring.pixels import mse
 from arena.scoring.warps import find_warps
 
 _FILLS = ("border", "zeros", "reflection", "wrap")
-_CLEAR_GAIN = 0.85
+_CLEAR_GAIN = 0.7  # A warp that is not there still gains a tenth, by blurring.
 _THUMBNAIL = 8
 
 

@@ -120,8 +120,8 @@ def _notes(shown: list[Column], doublings: int) -> Iterator[Note]:
         yield Note(f"{words} scores {listed}.", [f"{guess}_{column.name}" for column in shown])
     if doublings:
         yield Note(
-            f"The leading attacks' budgets were doubled up to {doublings} times. One has converged "
-            f"when its last doubling gained under {CONVERGED_GAIN:.0%} on its own held-out images."
+            f"A leading attack got up to {2**doublings} times its budget. It has converged when "
+            f"its last doubling gained under {CONVERGED_GAIN:.0%} on its own held-out images."
         )
     else:
         yield Note(
