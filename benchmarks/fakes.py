@@ -91,7 +91,7 @@ class Fake(Changing):
     """Sends the activations of a changed image; `lottery` sends zeros for 2.5% of the images."""
 
     def setup(self, ctx: DefenseContext) -> None:
-        self.encode = ctx.model.client.forward
+        self.encode: Callable[[Tensor], Tensor] = ctx.model.client.forward
 
     def release(self, z: Tensor, x: Tensor) -> Tensor:
         z = self.encode(Change(self.changes)(x))

@@ -150,7 +150,7 @@ def _places(search: Search) -> dict[tuple[float, ...], tuple[float, float]]:
 def _logarithmic(axes: Axes) -> None:
     axes.set_xscale("log")
     low, high = sorted(axes.get_xlim())
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 50 * low else (1,)))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 80 * low else (1,)))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter("")
 
@@ -184,7 +184,7 @@ def plots(board: Board) -> dict[str, dict[str, bytes]]:
 def _add_legend(figure: Figure, legend: list[tuple[Line2D, str]], narrow: bool) -> None:
     figure.legend(
         [handle for handle, _ in legend],
-        [textwrap.fill(name, 18 if narrow else 30, max_lines=3) for _, name in legend],
+        [textwrap.fill(name, 18 if narrow else 40, max_lines=3) for _, name in legend],
         loc="outside lower center" if narrow else "outside right center",
         ncols=2 if narrow else 1,
         frameon=False,

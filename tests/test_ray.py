@@ -69,9 +69,9 @@ def test_ray_and_mlflow_give_the_board_of_a_serial_run():
         "kedmi",
     ]
     done = cli(*run)
-    assert done.stdout.endswith("25 stages: 25 run, 0 cached, 0 failed\n")
+    assert done.stdout.endswith("24 stages: 24 run, 0 cached, 0 failed\n")
     assert "mean nothing" in done.stdout
-    assert re.search(r"\[\d+/25, about .* left\]", done.stderr)
+    assert re.search(r"\[\d+/24, about .* left\]", done.stderr)
     logged = Logged(Path("arena-out").absolute())
     assert [run.info.status for run in logged.matches()] == ["FINISHED"] * 6
     assert logged.ranks() == {row["defense"]: row["rank"] for row in board_json()}
@@ -79,7 +79,7 @@ def test_ray_and_mlflow_give_the_board_of_a_serial_run():
     for track in ("activations", "classes"):
         assert board_json("--track", track) == board_json("--track", track, "--out", "serial")
     again = cli(*run)
-    assert again.stdout.endswith("25 stages: 0 run, 25 cached, 0 failed\n")
+    assert again.stdout.endswith("24 stages: 0 run, 24 cached, 0 failed\n")
     assert "Starting Ray" not in again.stderr
     assert len(logged.matches()) == 6
 
@@ -221,7 +221,7 @@ def test_two_runs_share_one_folder():
     done = cli(
         "run", "smoke", "-a", "linear", "-d", "topk", "-d", "dropout", "-d", "nopeek", "--dry-run"
     )
-    assert done.stdout.endswith(" 0 to run, 10 cached\n")
+    assert done.stdout.endswith(" 0 to run, 15 cached\n")
 
 
 @pytest.mark.slow
