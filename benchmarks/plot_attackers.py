@@ -27,8 +27,8 @@ def main() -> None:
         if found["paper"]:
             axes.plot(*found["paper"][::-1], "k*", markersize=11, label="l2, the paper's recipe")
         axes.set(title=found["title"], xlabel="CPU seconds (log)", ylabel="MSE (log)")
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             axis.set_major_formatter("{x:g}")
             axis.set_minor_formatter("")
         axes.spines[["top", "right"]].set_visible(False)
