@@ -19,8 +19,8 @@ from .contracts.views import LabelView as LabelView
 from .contracts.views import PriorView as PriorView
 from .errors import InputError as InputError
 from .errors import require as require
-from .leaderboards.frames import Results as Results
-from .leaderboards.frames import results as results
+from .exporting.frames import Results as Results
+from .exporting.frames import results as results
 from .play import tournament as tournament
 from .plugins.registry import register as register
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from arena.config.loading import load_protocol
+from arena.config.studies import read_variants
 from arena.contracts.attack import Attack
 from arena.contracts.dataset import Dataset
 from arena.contracts.defense import HOOKS, Defense, Step, overrides, parts, training_parts
@@ -19,7 +20,7 @@ from arena.contracts.model import Model
 from arena.contracts.score import Score
 from arena.errors import InputError, explain, location, require
 from arena.planning.planner import Plan
-from arena.planning.resolution import Choices, read_protocol, resolve_protocol
+from arena.planning.resolution import Choices, resolve_variants
 from arena.plugins import registry
 from arena.plugins.entrants import Entrant, instantiate, resolve
 from arena.plugins.identity import label
@@ -35,7 +36,8 @@ from arena.training.hooks import release_checked
 from arena.training.recipe import defense_context
 
 _BATCH = 8
-_ACTING_HOOKS = [hook for hook in HOOKS if hook not in ("setup", "fit", "guarantee")]
+_SERVING_HOOKS = ("server_restore", "setup", "fit", "guarantee")
+_ACTING_HOOKS = [hook for hook in HOOKS if hook not in _SERVING_HOOKS]
 _STATE_ADVICE = (
     "Keep state in tensors, numbers, modules and optimizers on self, and name all that a loop "
     "changes in ctx.repeat"
@@ -164,8 +166,7 @@ def _plan(plugin: Any, cache: StageCache) -> Plan:
         choices["data"], settings["classes.private"] = plugin, None
     else:
         choices["model"], settings = plugin, {"model.cut": 1, "data.size": 32}
-    protocol = read_protocol("smoke", settings, Choices())
-    return Plan(*resolve_protocol(protocol, Choices(**choices), None), cache)
+    return Plan(resolve_variants(read_variants("smoke", settings), Choices(**choices), None), cache)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from arena import ActivationView, Attack, Context
-from arena.config.loading import parse_override
+from arena.config.values import parse_override
 from arena.errors import StageError
 from arena.planning.resolution import Choices
 from arena.play import Tournament

@@ -17,8 +17,8 @@ from arena.leaderboards.pictures import thumbnail
 from arena.leaderboards.ranking import Board
 from arena.leaderboards.report import REPORT
 from arena.leaderboards.rows import Row
+from arena.leaderboards.shelf import write_files
 from arena.leaderboards.standings import Standing
-from arena.store.atomic import replacing
 from arena.store.records import UNDEFENDED
 
 _VIEW = "board"
@@ -116,9 +116,7 @@ class BoardRuns:
 
     def _write_report(self, run_id: str, files: dict[str, bytes]) -> None:
         with TemporaryDirectory() as folder:
-            for name, content in files.items():
-                with replacing(Path(folder, name)) as draft:
-                    draft.write_bytes(content)
+            write_files(files, Path(folder))
             self.client.log_artifacts(run_id, folder)
 
     def _describe(self, report_link: str) -> None:
@@ -135,7 +133,8 @@ class BoardRuns:
             "columnWidths": widths,
         }
         view = {"name": "Ranked board", "createdAt": self.experiment.creation_time}
-        notes = [f"- {markdown_text(note[:400])}" for note in wording.notes(self.board)[:12]]
+        remarks = [*wording.warnings(self.board), *wording.notes(self.board)]
+        notes = [f"- {markdown_text(note[:400])}" for note in remarks]
         info = self.board.info
         headline = info.note or (
             f"Most private ({sheet.ranking.private} {sheet.ranks_by}) first, then those that "

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ _LATEX = str.maketrans(
         "↓": r"$\downarrow$",
         "ε": r"$\varepsilon$",
         "δ": r"$\delta$",
+        "×": r"$\times$",
         "²": "$^2$",
         "–": "--",
     }
@@ -48,7 +50,10 @@ def print_table(table: Table) -> None:
         grid.add_column(Text(heading), justify="right" if numeric else "left", overflow="fold")
     for cells in table.cells:
         grid.add_row(*(Text(one_line(cell)) for cell in cells))
-    console.print(Text(one_line(table.title), "bold"), grid, sep="\n")
+    console.print(Text(one_line(table.title), "bold"))
+    for warning in table.warnings:
+        console.print(Text(f"Warning: {one_line(warning)}", "yellow"), soft_wrap=True)
+    console.print(grid)
     for note in table.notes:
         console.print(Text(one_line(note), "dim"), soft_wrap=True)
     console.print()
@@ -70,7 +75,7 @@ def as_csv(rows: Sequence[dict[str, Any]]) -> str:
 
     buffer = io.StringIO()
     writer = csv.writer(buffer, lineterminator="\n")
-    writer.writerows([list(rows[0]), *(map(cell, row.values()) for row in rows)])
+    writer.writerows([map(cell, rows[0]), *(map(cell, row.values()) for row in rows)])
     return buffer.getvalue()
 
 
@@ -85,6 +90,7 @@ def as_markdown(table: Table) -> str:
 
     return "\n".join(
         [
+            *(f"**Warning:** {markdown_text(warning)}\n" for warning in table.warnings),
             line(list(map(markdown_text, table.headings))),
             line(["---:" if numeric else ":---" for numeric in table.numeric]),
             *(line(list(map(markdown_text, cells))) for cells in table.cells),
@@ -99,10 +105,11 @@ def as_latex(table: Table) -> str:
     def line(cells: Sequence[str]) -> str:
         return " & ".join(one_line(cell).translate(_LATEX) for cell in cells) + r" \\"
 
+    remarks = [table.title, *table.warnings, *table.notes]
     columns = "".join("r" if numeric else "l" for numeric in table.numeric)
     return "\n".join(
         [
-            *(f"% {one_line(note).translate(_LATEX)}" for note in [table.title, *table.notes]),
+            *(f"% {one_line(remark).translate(_LATEX)}" for remark in remarks),
             rf"\begin{{tabular}}{{{columns}}}",
             r"\toprule",
             line(table.headings),
@@ -113,3 +120,15 @@ def as_latex(table: Table) -> str:
             "",
         ]
     )
+
+
+def write(form: str, tables: Sequence[Table], rows: Sequence[dict[str, Any]]) -> None:
+    """To standard output: the rows as json or csv, or else the tables."""
+    if form == "table":
+        for table in tables:
+            print_table(table)
+    elif form in ("json", "csv"):
+        sys.stdout.buffer.write((as_json if form == "json" else as_csv)(rows).encode())
+    else:
+        as_text = as_markdown if form == "markdown" else as_latex
+        sys.stdout.buffer.write("\n".join(map(as_text, tables)).encode())

@@ -1,45 +1,20 @@
-"""The report's plots. Series differ in shape, and in hues that suit colour-blind readers."""
+"""The plots of one board."""
 
-import io
-import itertools
-import textwrap
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from arena.leaderboards import drawing
+from arena.leaderboards.drawing import CONTROL_STYLE, GREY, MAX_LEGEND, Legend
 from arena.leaderboards.ranking import Board
 from arena.leaderboards.rows import Row
 from arena.leaderboards.standings import Standing
 from arena.store.records import UNDEFENDED, Search
-
-COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#8C6D31")
-MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "p")
-MAX_LEGEND = 20
-GREY = "#5f6670"
-# Names are never TeX, and the PDFs carry TrueType fonts, as publishers ask.
-_STYLE: dict[Any, Any] = {
-    "text.parse_math": False,
-    "font.size": 10.5,
-    "pdf.fonttype": 42,
-    "svg.hashsalt": "arena",
-}
-
-Legend = list[tuple[Any, str]]
-
-
-def _styles() -> Iterator[dict[str, Any]]:
-    for colour, marker in zip(itertools.cycle(COLOURS), itertools.cycle(MARKERS)):
-        yield {"color": colour, "marker": marker, "markersize": 7}
-
-
-_CONTROL_STYLE: dict[str, Any] = {"color": "black", "marker": "*", "markersize": 11}
 
 
 def _complete(board: Board) -> list[tuple[Standing, Row]]:
@@ -47,14 +22,14 @@ def _complete(board: Board) -> list[tuple[Standing, Row]]:
 
 
 def _trade_off(board: Board, axes: Axes) -> Legend:
-    score, complete, styles = board.sheet.ranks_by, _complete(board), _styles()
+    score, complete, styles = board.sheet.ranks_by, _complete(board), drawing.styles()
     families: dict[str, list[Row]] = defaultdict(list)
     for standing, row in complete:
         families[standing.entry.family].append(row)
     legend: Legend = []
     for family, rows in sorted(families.items()):
         rows.sort(key=lambda row: row[score])
-        style = _CONTROL_STYLE if family == UNDEFENDED else next(styles)
+        style = CONTROL_STYLE if family == UNDEFENDED else next(styles)
         x, y = ([row[key] for row in rows] for key in (score, "accuracy"))
         x_error, y_error = ([row[f"{key}_ci"] or 0 for row in rows] for key in (score, "accuracy"))
         axes.errorbar(x, y, y_error, x_error, "none", ecolor=style["color"], alpha=0.4, linewidth=1)
@@ -62,8 +37,9 @@ def _trade_off(board: Board, axes: Axes) -> Legend:
         legend.append((line, family if len(rows) > 1 else rows[0]["defense"]))
     legend = legend[:MAX_LEGEND]
     front = sorted((row[score], row["accuracy"]) for _, row in complete if row["pareto"])
-    (ring,) = axes.plot(*zip(*front, strict=True), "o:", ms=16, mfc="none", color=GREY, lw=1)
-    legend.append((ring, "Pareto front"))
+    if front:
+        (ring,) = axes.plot(*zip(*front, strict=True), "o:", ms=16, mfc="none", color=GREY, lw=1)
+        legend.append((ring, "Pareto front"))
     row = complete[0][1]
     floor = row["accuracy"] + (row["points_lost"] - board.info.accuracy_budget) / 100
     if floor > 0:
@@ -77,7 +53,7 @@ def _trade_off(board: Board, axes: Axes) -> Legend:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.set_xlim(-0.04, 1.04)
     elif all(row[score] > 0 for _, row in complete):
-        _logarithmic(axes)
+        drawing.logarithmic(axes.xaxis)
     axes.xaxis.set_inverted(board.sheet.ranking.private == "lower")
     return legend
 
@@ -89,12 +65,12 @@ def _guess(board: Board, row: Row, draw_line: Callable[..., Line2D]) -> Legend:
 
 def _by_epoch(board: Board, axes: Axes) -> Legend:
     legend: Legend = []
-    styles, complete = _styles(), _complete(board)
-    last = board.info.protocol["training"]["epochs"]
+    styles, complete = drawing.styles(), _complete(board)
+    last = board.info.last_epoch
     for standing, _ in complete[:MAX_LEGEND]:
         strongest_last = sorted(standing.series.items(), key=lambda item: -item[1].privacy)
         worst = {e or last: series.mean(board.sheet.ranks_by) for (_, e), series in strongest_last}
-        style = _CONTROL_STYLE if standing.name == UNDEFENDED else next(styles)
+        style = CONTROL_STYLE if standing.name == UNDEFENDED else next(styles)
         (line,) = axes.plot(*zip(*sorted(worst.items()), strict=True), **style)
         legend.append((line, standing.name))
     legend += _guess(board, complete[0][1], axes.axhline)
@@ -113,7 +89,7 @@ def _curves(board: Board, axes: Axes) -> Legend:
     """Every seed's points; the first seed's are the largest, and joined."""
     legend: Legend = []
     chosen, first = [], _searched(board)[0].searches[0]
-    for standing, style in zip(_searched(board)[:MAX_LEGEND], _styles(), strict=False):
+    for standing, style in zip(_searched(board)[:MAX_LEGEND], drawing.styles(), strict=False):
         curve, *others = map(_places, standing.searches)
         joined = "-" if len(standing.searches[0].chosen) == 1 else ""
         (line,) = axes.plot(*zip(*curve.values(), strict=True), linestyle=joined, lw=1, **style)
@@ -132,7 +108,7 @@ def _curves(board: Board, axes: Axes) -> Legend:
     axes.set_ylabel("Validation accuracy")
     axes.set_xlabel(f"{guide.heading} of a short attack (more private →)")
     if axes.dataLim.x0 > 0:
-        _logarithmic(axes)
+        drawing.logarithmic(axes.xaxis)
     axes.xaxis.set_inverted(guide.private == "lower")
     return [*legend, (ring, "chosen"), (edge, "accuracy budget")]
 
@@ -147,14 +123,6 @@ def _places(search: Search) -> dict[tuple[float, ...], tuple[float, float]]:
     return dict(sorted(places.items()))
 
 
-def _logarithmic(axes: Axes) -> None:
-    axes.set_xscale("log")
-    low, high = sorted(axes.get_xlim())
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 80 * low else (1,)))
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_formatter("")
-
-
 def plots(board: Board) -> dict[str, dict[str, bytes]]:
     """Each plot that the board has data for, as `svg`, as a narrow `phone` SVG and as `pdf`."""
     if not _complete(board):
@@ -164,29 +132,4 @@ def plots(board: Board) -> dict[str, dict[str, bytes]]:
         drawers["epochs"] = _by_epoch
     if _searched(board):
         drawers["curves"] = _curves
-    rendered: dict[str, dict[str, bytes]] = defaultdict(dict)
-    # A name in a script that the font lacks draws as boxes; the tables still show it.
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
-        for (name, draw), narrow in itertools.product(drawers.items(), (False, True)):
-            figure = Figure(figsize=(4.2, 5.6) if narrow else (8.4, 4.2), layout="constrained")
-            axes = figure.add_subplot()
-            axes.spines[["top", "right"]].set_visible(False)
-            axes.grid(color="#e6e8eb")
-            _add_legend(figure, draw(board, axes), narrow)
-            for key in ("phone",) if narrow else ("svg", "pdf"):
-                buffer, kind = io.BytesIO(), "pdf" if key == "pdf" else "svg"
-                undated = {"CreationDate" if kind == "pdf" else "Date": None}
-                figure.savefig(buffer, format=kind, metadata=undated)
-                rendered[name][key] = buffer.getvalue()
-    return rendered
-
-
-def _add_legend(figure: Figure, legend: list[tuple[Line2D, str]], narrow: bool) -> None:
-    figure.legend(
-        [handle for handle, _ in legend],
-        [textwrap.fill(name, 18 if narrow else 40, max_lines=3) for _, name in legend],
-        loc="outside lower center" if narrow else "outside right center",
-        ncols=2 if narrow else 1,
-        frameon=False,
-        fontsize=9.5,
-    )
+    return {name: drawing.rendered(partial(draw, board)) for name, draw in drawers.items()}

@@ -3,7 +3,7 @@
 import functools
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from filelock import FileLock
@@ -11,8 +11,9 @@ from filelock import FileLock
 from arena.hashing import digest
 from arena.leaderboards.board_runs import BoardRuns
 from arena.leaderboards.match_runs import MatchRuns
-from arena.leaderboards.ranking import boards_of, rank_all
-from arena.leaderboards.report import build_report, edition, save_report, saved_report
+from arena.leaderboards.ranking import rank_all
+from arena.leaderboards.report import build_report, edition
+from arena.leaderboards.shelf import save_reports, saved_report
 from arena.leaderboards.tracking import DATABASE, Tracking
 from arena.notices import notice, without_passwords
 from arena.store.output import Output, Played
@@ -23,11 +24,12 @@ from arena.store.roster import Roster
 class Publisher:
     """Logs matches from a thread as they finish, and the boards at the end."""
 
-    def __init__(self, output: Output, info: BoardInfo) -> None:
-        self.output, self.info = output, info
-        self.tracking = Tracking(output.folder)
-        self.links: dict[str, str] = {}
-        self._queue: queue.SimpleQueue[tuple[Match, Roster] | None] = queue.SimpleQueue()
+    def __init__(self, output: Output) -> None:
+        self.output, self.tracking = output, Tracking(output.folder)
+        self.links: dict[tuple[str, str], str] = {}
+        """By board and track."""
+        self._matches: dict[str, MatchRuns] = {}
+        self._queue: queue.SimpleQueue[tuple[BoardInfo, Match, Roster] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._log_queued, daemon=True)
         self._stopping = False
 
@@ -43,20 +45,21 @@ class Publisher:
         self._queue.put(None)
         self._thread.join(patience)
 
-    def log(self, match: Match, roster: Roster) -> None:
-        self._queue.put((match, roster))
+    def log(self, info: BoardInfo, match: Match, roster: Roster) -> None:
+        self._queue.put((info, match, roster))
 
-    @functools.cached_property
-    def _matches(self) -> MatchRuns:
-        return MatchRuns(self.tracking, self.info, self.output.results)
+    def _runs(self, info: BoardInfo) -> MatchRuns:
+        if info.id not in self._matches:
+            self._matches[info.id] = MatchRuns(self.tracking, info, self.output.results)
+        return self._matches[info.id]
 
     def _log_queued(self) -> None:
         while (item := self._queue.get()) and not self._stopping:
             if not self._attempt(functools.partial(self._log_now, *item), "The tournament goes on"):
                 return
 
-    def _log_now(self, match: Match, roster: Roster) -> None:
-        self._matches.log(match, roster)
+    def _log_now(self, info: BoardInfo, match: Match, roster: Roster) -> None:
+        self._runs(info).log(match, roster)
 
     def _attempt(self, work: Callable[[], None], reassurance: str) -> bool:
         try:
@@ -73,16 +76,18 @@ class Publisher:
             return False
         return True
 
-    def finish(self, played: Played) -> None:
-        """Write the report, and bring MLflow level with the store."""
+    def finish(self, run: Sequence[Played], also: Sequence[Played] = ()) -> None:
+        """Write the reports, and bring MLflow level with the store."""
         if self._thread.is_alive():
             self._stop(patience=None)
-        if boards := boards_of(played):
-            save_report(boards, self.output)
-        self._attempt(functools.partial(self._sync, played), "The results are safe in the store")
+        save_reports(run)
+        for played in {one.info.id: one for one in (*run, *also)}.values():
+            sync = functools.partial(self._sync, played)
+            if not self._attempt(sync, "The results are safe in the store"):
+                return
 
     def _sync(self, played: Played) -> None:
-        matches = self._matches
+        matches = self._runs(played.info)
         boards = rank_all(played.info, matches.sync(played.roster))
 
         @functools.cache
@@ -94,4 +99,4 @@ class Publisher:
         for board in boards:
             runs = BoardRuns(board, matches)
             runs.sync(digest(edition(boards), matches.pictures_allowed), report)
-            self.links[board.sheet.name] = runs.link
+            self.links[played.info.id, board.sheet.name] = runs.link

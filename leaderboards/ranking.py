@@ -10,7 +10,7 @@ from arena.leaderboards.rows import Row, match_row, problem, standing_row
 from arena.leaderboards.standings import Standing, gather
 from arena.leaderboards.statistics import seeds_tell_apart, shares_tell_apart
 from arena.notices import examples, without_passwords
-from arena.store.output import Played
+from arena.store.output import Output, Played
 from arena.store.records import UNDEFENDED, BoardInfo
 from arena.store.roster import Roster
 from arena.store.sheets import Sheet
@@ -31,6 +31,7 @@ class Board:
     """Attacks that do not beat the controls on the undefended model."""
     unused_seeds: str | None
     """Says which seeds the ranks leave out, if any."""
+    undefended_accuracy: float | None
 
     def too_close(self) -> dict[str, list[str]]:
         """For each entry, those a little below it that it cannot be told from, yet is not tied to.
@@ -61,10 +62,14 @@ class Board:
         ]
 
 
+def place_of(output: Output) -> list[str]:
+    """The arguments by which `arena run` finds this output and its store."""
+    store = ["--set", f"store={without_passwords(output.store)}"] if output.store else []
+    return [*store, *output.arguments]
+
+
 def boards_of(played: Played) -> list[Board]:
-    store = played.output.store
-    place = ["--set", f"store={without_passwords(store)}"] if store else []
-    return rank_all(played.info, played.roster, [*place, *played.output.arguments])
+    return rank_all(played.info, played.roster, place_of(played.output))
 
 
 def rank_all(info: BoardInfo, roster: Roster, place: Sequence[str] = ()) -> list[Board]:
@@ -116,7 +121,8 @@ def _rank(info: BoardInfo, played: list[Standing], place: Sequence[str]) -> Boar
         rows[standing]["pareto"] = True
     ordered += sorted((s for s in rows if not rows[s]["rank"]), key=lambda s: s.name)
     listed, everything = [rows[s] for s in ordered], [whole[s] for s in ordered]
-    return Board(info, played[0].sheet, ordered, listed, everything, uninformative, unused)
+    plain = compared.accuracy if compared else None
+    return Board(info, played[0].sheet, ordered, listed, everything, uninformative, unused, plain)
 
 
 def _ties(ordered: Sequence[Standing]) -> list[list[Standing]]:

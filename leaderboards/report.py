@@ -1,52 +1,60 @@
-"""The HTML report of a protocol's boards, and its plots as PDF."""
+"""The HTML reports of one protocol's boards and of several protocols', with figures as PDF."""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 from arena.hashing import digest
 from arena.leaderboards import wording
+from arena.leaderboards.galleries import as_pdf, galleries
 from arena.leaderboards.pages import render
-from arena.leaderboards.pictures import arranged, data_uri, pictures_of, png_uri
+from arena.leaderboards.pictures import data_uri, png_uri
 from arena.leaderboards.ranking import Board
+from arena.leaderboards.selection import by_track
 from arena.leaderboards.standings import Opponent, Series, Standing
-from arena.store.atomic import replacing
+from arena.leaderboards.studies import described, differences, in_order
+from arena.leaderboards.tables import COSTS, Listing
 from arena.store.cache import StageCache
-from arena.store.output import Output
-from arena.store.records import UNDEFENDED
-from arena.store.sheets import Figure
 
 REPORT = "report.html"
-MAX_PICTURED = 30
+Files = dict[str, bytes]
 
 
 def edition(boards: Sequence[Board]) -> str:
     """A hash of what a report would show, to skip drawing it again."""
     matches = [sorted(m.slot for s in board.played for m in s.matches) for board in boards]
     rows = [[board.rows, board.match_rows()] for board in boards]
-    return digest(asdict(replace(boards[0].info, played=0)), matches, rows)
+    return digest([asdict(replace(board.info, played=0)) for board in boards], matches, rows)
 
 
-def build_report(boards: Sequence[Board], results: StageCache | None) -> dict[str, bytes]:
-    """The report's files by name. Without `results` it holds no picture."""
+def _inline(plot: Mapping[str, bytes]) -> dict[str, str]:
+    return {kind: data_uri(plot[kind], "image/svg+xml") for kind in ("svg", "phone")}
+
+
+def build_report(
+    boards: Sequence[Board], results: StageCache | None, like: Listing | None = None
+) -> Files:
+    """One protocol's page and figures. Without `results` they hold no picture."""
     from arena.leaderboards.plots import plots  # matplotlib is slow to import.
 
-    files: dict[str, bytes] = {}
+    files: Files = {}
     sections = []
     for board in boards:
-        drawn = plots(board)
-        files |= {f"plots/{board.sheet.name}-{name}.pdf": p["pdf"] for name, p in drawn.items()}
+        drawn, hung = plots(board), list(galleries(board, results)) if results else []
+        pdfs = {name: plot["pdf"] for name, plot in drawn.items()}
+        pdfs |= {"pictures": as_pdf(hung[0])} if hung else {}
+        files |= {f"plots/{board.sheet.name}-{name}.pdf": pdf for name, pdf in pdfs.items()}
+        listing = replace(like, boards=[board]) if like else Listing([board])
+        has_costs = any(row["bytes_sent"] for row in board.rows)
         sections.append(
             {
                 "board": board,
-                "table": wording.board_table(board),
-                "plots": {
-                    name: {kind: data_uri(plot[kind], "image/svg+xml") for kind in ("svg", "phone")}
-                    for name, plot in drawn.items()
-                },
+                "table": listing.table(),
+                "costs": has_costs and Listing([board], columns=COSTS).table(),
+                "plots": {name: _inline(plot) for name, plot in drawn.items()},
                 "matrix": _matrix(board),
-                "galleries": list(_galleries(board, results)) if results else None,
+                "galleries": results
+                and [(one, [png_uri(r) for _, r in one.figures]) for one in hung],
             }
         )
     info = boards[0].info
@@ -62,34 +70,35 @@ def build_report(boards: Sequence[Board], results: StageCache | None) -> dict[st
     return files | {REPORT: page.encode()}
 
 
-def _saved_plots(output: Output) -> list[Path]:
-    return [
-        p
-        for plot in ("trade-off", "epochs", "curves")
-        for p in output.folder.glob(f"plots/*-{plot}.pdf")
-    ]
+def build_overview(
+    boards: Sequence[Board], reports: str | None, like: Listing | None = None
+) -> Files:
+    """Several protocols side by side. `reports` is the folder of their own, seen from this page."""
+    from arena.leaderboards.study_plots import study_plots
 
-
-def saved_report(boards: Sequence[Board], output: Output) -> dict[str, bytes]:
-    """The files in the output folder, if they show these very boards."""
-    path = output.folder / REPORT
-    page = path.read_bytes() if path.is_file() else b""
-    if edition(boards).encode() not in page or not page.endswith(b"</html>"):
-        return {}
-    return {f"plots/{plot.name}": plot.read_bytes() for plot in _saved_plots(output)} | {
-        REPORT: page
-    }
-
-
-def save_report(boards: Sequence[Board], output: Output) -> None:
-    if saved_report(boards, output):
-        return
-    files = build_report(boards, output.results)
-    for old in _saved_plots(output):  # Another protocol's plots must not pass for this one's.
-        old.unlink(missing_ok=True)
-    for name, content in files.items():
-        with replacing(output.folder / name) as draft:
-            draft.write_bytes(content)
+    files: Files = {}
+    sections = []
+    for own in by_track(boards):
+        drawn, listing = list(study_plots(own)), replace(like or Listing(own), boards=own)
+        files |= {f"plots/{plot.name}.pdf": plot.files["pdf"] for plot in drawn}
+        sections.append(
+            {
+                "sheet": own[0].sheet,
+                "table": listing.table(),
+                "statuses": [line.row["status"] for line in listing.lines],
+                "plots": [(plot, _inline(plot.files)) for plot in drawn],
+            }
+        )
+    keys = differences([board.info for board in boards])
+    infos = {board.info.id: board.info for board in in_order(boards)}.values()
+    page = render(
+        "overview.html",
+        edition=edition(boards),
+        sections=sections,
+        boards=[(info, described(keys[info.id])) for info in infos],
+        reports=reports,
+    )
+    return files | {REPORT: page.encode()}
 
 
 def _flattened(
@@ -136,30 +145,3 @@ def _matrix(board: Board) -> dict[str, Any]:
         "attacks": [wording.attack_name(name, epoch) for (_, epoch), name in opponents.items()],
         "rows": [(s.name, [cell(s, opponent) for opponent in opponents]) for s in board.standings],
     }
-
-
-def _galleries(board: Board, results: StageCache) -> Iterator[dict[str, Any]]:
-    """The strongest attack's pictures for the first seed: the undefended model, then by rank."""
-    sheet = board.sheet
-    ranked = [(s, row) for s, row in zip(board.standings, board.rows, strict=True) if row["rank"]]
-    ranked.sort(key=lambda pair: pair[0].name != UNDEFENDED)
-    shown = [(row, pictures_of(s.result.matches[0], results)) for s, row in ranked[:MAX_PICTURED]]
-    shown = [(row, pictures) for row, pictures in shown if pictures]
-    for gallery in sheet.galleries if shown else ():
-        figures = [(figure, shown[0][1]) for figure in gallery.once]
-        for row, pictures in shown:
-            attack = wording.attack_name(row["attack"], row["epoch"])
-            caption = f"{attack}, {wording.number(sheet.ranking, row[sheet.ranks_by])}"
-            figures.append((Figure(gallery.each, row["defense"], caption), pictures))
-        drawn = [
-            (figure, rows)
-            for figure, pictures in figures
-            if (rows := arranged(pictures, figure.pictures)) is not None
-        ]
-        if drawn:
-            classes = board.info.class_names[: len(drawn[0][1])] if gallery.by_class else []
-            yield {
-                "gallery": gallery,
-                "classes": classes,
-                "figures": [(figure, png_uri(rows)) for figure, rows in drawn],
-            }

@@ -39,7 +39,8 @@ def standing_row(
         "accuracy_ci": half_width(list(accuracies.values())),
         "points_lost": lost,
         "validation_points_lost": None,
-        "parameters": _parameters(standing.entry, next(iter(standing.searches), None)),
+        "parameters": parameters_of(standing.entry, next(iter(standing.searches), None)),
+        **_costs(standing, control, info),
         "attack": None,
         "epoch": None,
         "seeds": len(standing.seeds),
@@ -87,7 +88,7 @@ def match_row(standing: Standing, match: Match) -> Row:
         "seed": match.seed,
         "epoch": match.epoch,
         "status": match.status if counts else "stale",
-        "parameters": _parameters(standing.entry, match.search),
+        "parameters": parameters_of(standing.entry, match.search),
         **{name: next(iter(series.values(name)), None) for name in scores},
         **_effort(series.matches),
         "seconds": match.seconds,
@@ -96,12 +97,24 @@ def match_row(standing: Standing, match: Match) -> Row:
     }
 
 
+def _costs(standing: Standing, control: Standing | None, info: BoardInfo) -> Row:
+    """Means over seeds, since a tuned setting may differ between them."""
+    own, plain = standing.cost("training_seconds"), control and control.cost("training_seconds")
+    sizes = {name: standing.cost(name) for name in ("bytes_sent", "client_macs")}
+    return {
+        "cut": info.protocol.get("model", {}).get("cut"),
+        **{name: size and round(size) for name, size in sizes.items()},
+        "training_seconds": own,
+        "training_time": own / plain if own and plain else None,
+    }
+
+
 def _fields(standing: Standing, column: Column) -> list[str]:
     interval = column.interval or column.name == standing.sheet.ranks_by
     return [column.name, *[f"{column.name}_ci"] * interval]
 
 
-def _parameters(entry: Entry, search: Search | None) -> dict[str, Any]:
+def parameters_of(entry: Entry, search: Search | None = None) -> dict[str, Any]:
     """By name, as values where a SPEC can give them, and as chosen where they were tuned."""
     values: dict[str, Any] = dict(entry.parameters)
     for key, text in entry.parameters.items():

@@ -90,6 +90,11 @@ class Standing:
     def accuracy(self) -> float | None:
         return fmean(self.accuracies.values()) if self.accuracies else None
 
+    def cost(self, name: str) -> float | None:
+        """Its mean over the seeds, unless an earlier release left one unmeasured."""
+        found = {m.seed: m.scores[name] for m in self.counted if name in m.scores}
+        return fmean(found.values()) if found and len(found) == len(self.seeds) else None
+
     @cached_property
     def searches(self) -> list[Search]:
         """How its setting was chosen for each seed, if it was tuned."""

@@ -1,14 +1,15 @@
-"""A board as people read it: cells of text, and the notes beneath them."""
+"""A board as people read it: numbers, warnings above the table, and notes beneath it."""
 
+import math
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from arena.leaderboards.commands import run_command
 from arena.leaderboards.ranking import Board
 from arena.leaderboards.rows import Row
-from arena.leaderboards.standings import Standing
+from arena.leaderboards.statistics import sampling_error
 from arena.notices import examples
 from arena.store.records import UNDEFENDED
 from arena.store.sheets import Column
@@ -28,7 +29,7 @@ FLAGS = {
     "range",
     "all_fits": "even the strongest end of the range fits the budget; widen the range",
 }
-_EFFORT_HEADINGS = ["Budget", "Last gain"]
+LEARNT_SHARE = 1 / 3
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
 
 
@@ -39,6 +40,8 @@ class Table:
     numeric: list[bool]
     cells: list[list[str]]
     notes: list[str]
+    warnings: list[str] = field(default_factory=list)
+    """Shown above it."""
 
 
 def one_line(text: str) -> str:
@@ -68,101 +71,38 @@ def attack_name(label: str | None, epoch: int | None) -> str:
     return (label or "") + (f" at epoch {epoch}" if epoch else "")
 
 
-def _shown_scores(board: Board, rows: Sequence[Row]) -> list[Column]:
-    return [
-        column
-        for column in board.sheet.columns
-        if column.shown == "always"
-        or (column.shown == "if_known" and any(row[column.name] is not None for row in rows))
-    ]
-
-
-def _doubled(rows: Sequence[Row]) -> bool:
-    return any(row["last_gain"] is not None for row in rows)
-
-
-def _effort(row: Row) -> list[str]:
-    budget, gain = row["budget"], row["last_gain"]
-    return ["" if budget is None else f"{budget:,}", "" if gain is None else f"{gain:.1%}"]
-
-
-def _chosen(standing: Standing) -> str:
-    """The value of each tuned parameter, or its least and greatest over the seeds."""
-    cells = []
-    for key in standing.searches[0].chosen if standing.searches else ():
-        values = sorted({search.chosen[key] for search in standing.searches})
-        ends = " to ".join(f"{value:g}" for value in dict.fromkeys((values[0], values[-1])))
-        cells.append(f"{key.rpartition('.')[2]} {ends}")
-    return ", ".join(cells)
-
-
-def _title(board: Board) -> str:
-    return f"{board.info.name}: {board.sheet.title.lower()}"
-
-
-def board_table(board: Board) -> Table:
-    scores, doubled = _shown_scores(board, board.rows), _doubled(board.rows)
-    tuned = any(standing.searches for standing in board.standings)
-    cells = [
-        [
-            f"{'=' * row['tied']}{row['rank'] or '–'}",
-            row["defense"],
-            *[_chosen(standing)] * tuned,
-            number(ACCURACY, row["accuracy"], row["accuracy_ci"]),
-            *(number(c, row[c.name], row.get(f"{c.name}_ci")) * bool(row["rank"]) for c in scores),
-            attack_name(row["attack"], row["epoch"]),
-            *_effort(row) * doubled,
-            ", ".join(remarks(row)),
-        ]
-        for standing, row in zip(board.standings, board.rows, strict=True)
-    ]
-    headings = [
-        "Rank",
-        "Defense",
-        *["Chosen"] * tuned,
-        *map(heading, (ACCURACY, *scores)),
-        "Attack",
-    ]
-    numeric = [
-        True,
-        False,
-        *[False] * tuned,
-        *[True] * (len(scores) + 1),
-        False,
-        *[True, True] * doubled,
-        False,
-    ]
-    headings += [*_EFFORT_HEADINGS * doubled, "Notes"]
-    return Table(_title(board), headings, numeric, cells, notes(board))
-
-
-def match_table(board: Board) -> Table:
-    rows = board.match_rows()
-    scores, doubled = [ACCURACY, *_shown_scores(board, rows)], _doubled(rows)
-    cells = [
-        [
-            row["defense"],
-            attack_name(row["attack"], row["epoch"]),
-            str(row["seed"]),
-            *(number(c, row[c.name]) if row["status"] == "done" else "" for c in scores),
-            *_effort(row) * doubled,
-            "" if row["seconds"] is None else f"{row['seconds']:.1f}",
-            ", ".join(row["flags"]) if row["status"] == "done" else row["error"] or row["status"],
-        ]
-        for row in rows
-    ]
-    figures = ["Seed", *map(heading, scores), *_EFFORT_HEADINGS * doubled, "Seconds"]
-    headings, numeric = ["Defense", "Attack", *figures, "Notes"], [True] * len(figures)
-    note = list(filter(None, [board.info.note]))
-    return Table(_title(board), headings, [False, False, *numeric, False], cells, note)
-
-
 def seed_count(count: int) -> str:
     return "single seed" if count == 1 else f"{count} seeds"
 
 
+def warnings(board: Board) -> list[str]:
+    """Why none of its ranks should be trusted."""
+    info, accuracy, found = board.info, board.undefended_accuracy, []
+    if accuracy is None:
+        return []
+    chance = info.majority or 1 / max(2, len(info.class_names))
+    if accuracy - chance < LEARNT_SHARE * (1 - chance):
+        found.append(
+            f"The undefended model has barely learnt: it is {accuracy:.0%} accurate, and always "
+            f"naming the commonest class gets {chance:.0%}. A defense has little to spoil, so "
+            "the ranks say little. Raise training.epochs, or use more images or a pretrained model."
+        )
+    edge = min(accuracy, max(0.5, accuracy - info.accuracy_budget / 100))
+    error = 100 * sampling_error(edge, info.test_images) if info.test_images else 0
+    if 0 < info.accuracy_budget < error:
+        needed = math.ceil(info.test_images * (error / info.accuracy_budget) ** 2)
+        found.append(
+            f"{info.test_images:,} test images measure accuracy only to ±{error:.1f} points, so "
+            f"chance decides who is within the budget of {info.accuracy_budget:g}. That needs "
+            f"about {needed:,}: raise data.test, or accuracy_budget."
+        )
+    return found
+
+
 def notes(board: Board) -> list[str]:
     rows = board.rows
+    if not rows:
+        return []
     seeds = next((row for row in rows if row["rank"]), rows[0])["seeds"]
     lines = [
         board.info.note,

@@ -31,13 +31,13 @@ HOSTILE_NAMES = ["<script>alert(1)</script>", "=1+1", "a_b & 5%", "a|b", "[red]"
 
 
 class SilentPublisher(nullcontext):
-    def __init__(self, output, info):
+    def __init__(self, output):
         super().__init__()
 
-    def log(self, match, roster):
+    def log(self, info, match, roster):
         pass
 
-    def finish(self, played):
+    def finish(self, run):
         pass
 
 

@@ -7,7 +7,7 @@ import torch
 
 from arena import Attack, Defense, InputError, require
 from arena.leaderboards.ranking import boards_of
-from arena.leaderboards.wording import board_table
+from arena.leaderboards.tables import board_table
 from support import matches_of, rows
 
 

@@ -14,7 +14,7 @@ from arena.config.loading import load_protocol
 from arena.defenses import dpsgd
 from arena.leaderboards.formats import as_latex
 from arena.leaderboards.ranking import boards_of
-from arena.leaderboards.wording import board_table
+from arena.leaderboards.tables import board_table
 from arena.models.mobilenet import MobileNetV2
 from arena.models.small import Small
 from arena.models.vgg import Vgg16

@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 
 from arena.leaderboards import formats
 from arena.leaderboards.report import build_report
-from arena.leaderboards.wording import board_table, match_table
+from arena.leaderboards.tables import Listing, board_table
 from support import HOSTILE_NAMES, info, match, ranked
 
 
@@ -37,6 +37,10 @@ def board():
         name=HOSTILE_NAMES[0], note=HOSTILE_NAMES[0], protocol={"training": {"epochs": 3}}
     )
     return ranked(matches, described)[0]
+
+
+def match_table(board):
+    return Listing([board], matches=True).table()
 
 
 @pytest.mark.parametrize("table", [board_table, match_table])

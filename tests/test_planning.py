@@ -10,7 +10,7 @@ import torch
 from arena import ActivationView, Attack, ClassView, LabelView, PriorView
 from arena.leaderboards.ranking import boards_of
 from arena.leaderboards.report import build_report
-from arena.leaderboards.wording import board_table
+from arena.leaderboards.tables import board_table
 from arena.runners.schedule import Schedule
 from arena.stages.graph import Pairing
 from arena.stages.release import Release

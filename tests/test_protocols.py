@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from arena import Defense, InputError
 from arena.cli.main import main
-from arena.config.loading import load_protocol, parse_override
+from arena.config.loading import load_protocol
+from arena.config.values import parse_override
 from arena.defenses.laplace import Laplace
 from arena.defenses.topk import TopK
 from arena.plugins.entrants import resolve

@@ -12,7 +12,7 @@ from arena import Defense, InputError, register, require, results
 from arena.cli.main import main
 from arena.leaderboards.ranking import boards_of
 from arena.leaderboards.report import build_report
-from arena.leaderboards.wording import board_table
+from arena.leaderboards.tables import board_table
 from arena.plugins.entrants import resolve, with_values
 from arena.plugins.ranges import Range, declared
 from arena.plugins.registry import built_in

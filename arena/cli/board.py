@@ -2,35 +2,60 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from arena.errors import require
 from arena.leaderboards import formats
-from arena.leaderboards.frames import choose
-from arena.leaderboards.ranking import boards_of
-from arena.leaderboards.wording import board_table, match_table
-from arena.store.output import last_played
+from arena.leaderboards.ranking import Board, boards_of
+from arena.leaderboards.selection import by_track, only, require_known
+from arena.leaderboards.tables import Listing
+from arena.notices import notice
+from arena.store.output import Output, last_run
 
 
 def main(arguments: Namespace) -> int:
-    played = last_played(arguments.out, arguments.board)
-    boards = boards_of(played)
-    first = choose(boards, arguments.track)
-    boards = [first] if arguments.track else boards
-    table = match_table if arguments.matches else board_table
-    if arguments.format == "table":
-        for board in boards:
-            formats.print_table(table(board))
-        return 0
-    if arguments.format == "html":
-        from arena.leaderboards.report import REPORT, build_report
-
-        require(not arguments.matches, "The HTML report shows the matches too; drop --matches")
-        content = build_report(boards, played.output.results)[REPORT]
-    elif arguments.format in ("json", "csv"):
-        write_rows = formats.as_json if arguments.format == "json" else formats.as_csv
-        content = write_rows(first.match_rows() if arguments.matches else first.rows).encode()
-    else:
-        write_table = formats.as_markdown if arguments.format == "markdown" else formats.as_latex
-        content = "\n".join(write_table(table(board)) for board in boards).encode()
-    sys.stdout.buffer.write(content)
+    require(not arguments.attack or arguments.matches, "-a chooses among matches; add --matches")
+    run = last_run(arguments.out, arguments.board)
+    run = run[-1].with_neighbours() if arguments.all else run
+    tracks = by_track([board for played in run for board in boards_of(played)], arguments.track)
+    boards = only([board for track in tracks for board in track], arguments.defense)
+    attacks = [s.roster.entries[v] for b in boards for s in b.standings[:1] for v, _ in s.opponents]
+    require_known(arguments.attack, attacks, "attack")
+    like = Listing(
+        boards,
+        matches=arguments.matches,
+        columns=[name for text in arguments.columns for name in text.replace(",", " ").split()],
+        attacks=arguments.attack,
+        filtered=bool(arguments.defense),
+        name_boards=arguments.all,
+    )
+    listings = [one for own in by_track(boards) if (one := replace(like, boards=own)).lines]
+    # Columns are a track's own, so they choose those that have them.
+    listings = [listing for listing in listings if listing.has_columns] or listings
+    if arguments.format == "html" or arguments.figures:
+        shown = [board for listing in listings for board in listing.boards]
+        _draw(arguments, shown, like, run[-1].output)
+    if arguments.format != "html":
+        tables = [listing.table() for listing in listings]
+        formats.write(arguments.format, tables, listings[0].rows())
     return 0
+
+
+def _draw(arguments: Namespace, boards: Sequence[Board], like: Listing, output: Output) -> None:
+    from arena.leaderboards.report import REPORT, build_overview, build_report
+    from arena.leaderboards.shelf import write_files
+
+    require(not arguments.matches, "The HTML report shows the matches too; drop --matches")
+    if len({board.info.id for board in boards}) > 1:
+        files = build_overview(boards, None, like)
+    else:
+        files = build_report(boards, output.results, like)
+    page = files.pop(REPORT)
+    if arguments.figures:
+        figures, folder = {Path(n).name: pdf for n, pdf in files.items()}, Path(arguments.figures)
+        write_files(figures, folder.expanduser())
+        notice(f"Wrote {', '.join(figures) or 'no figure'} to {folder}")
+    if arguments.format == "html":
+        sys.stdout.buffer.write(page)

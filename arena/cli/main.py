@@ -48,17 +48,33 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--tune", action="store_true", help="search every listed defense's strength")
     run.add_argument("--data", metavar="NAME|PATH", help="a data set, image folder or .npz file")
     run.add_argument("--seeds", type=int, metavar="N", help="how many seeds to play")
-    repeated(run, "--set", metavar="KEY=VALUE", help="change a setting, as in training.epochs=5")
+    repeated(run, "--set", metavar="KEY=VALUE", help="as training.epochs=5; a list is a study")
     run.add_argument("--address", metavar="RAY_ADDRESS", help="join this Ray cluster")
     run.add_argument("--serial", action="store_true", help="run in this process, without Ray")
     run.add_argument("--dry-run", action="store_true", help="list the stages and what is cached")
 
-    board = command("board", "Show the board of the protocol last run.")
-    board.add_argument("--board", metavar="ID", help="show this earlier board instead")
+    board = command("board", "Show the board, or the study, that was last run.")
+    which = board.add_mutually_exclusive_group()
+    which.add_argument("--board", metavar="ID", help="show this board instead")
+    which.add_argument("--all", action="store_true", help="one table over every board")
+    repeated(board, "-d", "--defense", metavar="FILTER", help="a label, a plugin or 'lap*'")
+    repeated(board, "-a", "--attack", metavar="FILTER", help="the same, with --matches")
+    board.add_argument(
+        "--columns", nargs="+", action="extend", default=[], metavar="A,B", help="only these"
+    )
+    board.add_argument("--figures", metavar="DIR", help="also write its figures there, as PDF")
     board.add_argument("--track", metavar="NAME", help="one track, such as activations or classes")
     board.add_argument("--matches", action="store_true", help="a row per defense, attack and seed")
     formats = ["table", "json", "csv", "markdown", "latex", "html"]
     board.add_argument("--format", choices=formats, default="table")
+
+    export = command("export", "Write a row's model, reconstructions, scores and protocol.")
+    export.add_argument("-d", "--defense", required=True, metavar="LABEL", help="the row")
+    export.add_argument("--to", required=True, metavar="DIR", help="the folder to write to")
+    export.add_argument("--board", metavar="ID", help="its board, if not the one last run")
+    export.add_argument("--track", metavar="NAME", help="whose attack to take the images from")
+    export.add_argument("--seed", type=int, default=0, metavar="N", help="whose model to take (0)")
+    plugins(export)
 
     ui = command("ui", "Browse the board in MLflow.")
     ui.add_argument("--port", type=int, help="the port to listen on (any free one)")
@@ -89,10 +105,21 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_argument("--size", type=int, metavar="N", help="scale and crop the images to N×N")
     audit.add_argument("--channels", type=int, metavar="N", help="1 for grey, 3 for colour")
     audit.add_argument("--victims", type=int, default=16, metavar="N", help="images to attack (16)")
+    audit.add_argument("--seeds", type=int, default=1, metavar="N", help="more give intervals (1)")
+    audit.add_argument("--device", metavar="NAME", help="cpu or cuda (a GPU if there is one)")
+    audit.add_argument("--format", choices=formats, default="table")
+    audit.add_argument(
+        "--fail-on",
+        choices=["linkable", "coarse", "recognisable", "exact"],
+        metavar="SEVERITY",
+        help="exit with 3 at or above linkable, coarse, recognisable or exact, or if inconclusive",
+    )
     entrants(audit, "to try")
     plugins(audit)
 
-    entrants(command("drop", "Take entries off the board. Their results stay cached."), "to drop")
+    drop = command("drop", "Take entries off the board. Their results stay cached.")
+    entrants(drop, "to drop")
+    drop.add_argument("--board", metavar="ID", help="this board, and not those last run")
 
     store = command("store", "Show the store's size.")
     store.add_argument("--prune", action="store_true", help="remove what no board needs")

@@ -6,11 +6,13 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from arena.config.loading import parse_override
+from arena.config.values import parse_override
 from arena.leaderboards.formats import print_table
 from arena.leaderboards.ranking import boards_of
 from arena.leaderboards.report import REPORT
-from arena.leaderboards.wording import board_table, one_line
+from arena.leaderboards.selection import by_track
+from arena.leaderboards.tables import Listing
+from arena.leaderboards.wording import one_line
 from arena.planning.resolution import Choices
 from arena.play import Tournament
 from arena.store.output import DEFAULT_OUT
@@ -38,8 +40,8 @@ def main(arguments: Namespace) -> int:
         print(f"{len(stages)} stages: {len(stages) - len(cached)} to run, {len(cached)} cached")
         return 0
     summary = tournament.play(arguments.address, arguments.serial)
-    for board in boards_of(summary.played):
-        print_table(board_table(board))
+    for track in by_track([board for played in summary.boards for board in boards_of(played)]):
+        print_table(Listing(track).table())
     out = "" if arguments.out == DEFAULT_OUT else f" --out {shlex.quote(arguments.out)}"
     print(f"Report: {tournament.output.folder / REPORT}")
     print(f"Browse: {_program()} ui{out}")

@@ -7,21 +7,24 @@ from contextlib import suppress
 from arena.errors import StageError
 from arena.leaderboards.publishing import Publisher
 from arena.leaderboards.server import HOST, claim_port, serving
+from arena.leaderboards.studies import described, differences
 from arena.notices import notice, without_passwords
-from arena.store.output import last_played
+from arena.store.output import last_run
 
 
 def main(arguments: Namespace) -> int:
-    played, port = last_played(arguments.out), claim_port(arguments.port)
-    publisher = Publisher(played.output, played.info)
-    publisher.finish(played)
+    run, port = last_run(arguments.out), claim_port(arguments.port)
+    output, keys = run[0].output, differences([played.info for played in run])
+    publisher = Publisher(output)
+    publisher.finish(run)
     if not publisher.links:
         raise StageError("MLflow has no board to show")
 
     def show(server: str) -> None:
-        links = {track: f"{server.rstrip('/')}/{link}" for track, link in publisher.links.items()}
-        for track, link in links.items():
-            print(f"{track} board: {link}", flush=True)
+        links = {key: f"{server.rstrip('/')}/{link}" for key, link in publisher.links.items()}
+        for (board, track), link in links.items():
+            variant = f" with {described(keys[board])}" * bool(keys[board])
+            print(f"{track} board{variant}: {link}", flush=True)
         if not arguments.no_browser:
             webbrowser.open(next(iter(links.values())))
 
@@ -34,5 +37,5 @@ def main(arguments: Namespace) -> int:
         show(f"http://{HOST}:{port}")
         notice("Press Ctrl-C to stop")
         if server.wait() > 0:
-            raise StageError(f"The MLflow server stopped; see its log in {played.output.folder}")
+            raise StageError(f"The MLflow server stopped; see its log in {output.folder}")
     return 0

@@ -3,14 +3,13 @@
 import re
 import tomllib
 import typing
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from arena.config.protocol import Protocol
+from arena.config.protocol import Protocol, flattened
 from arena.errors import InputError, require, unknown
 
 PRESETS = Path(__file__).parents[1] / "presets"
@@ -22,13 +21,18 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.toml"))
 
 
-def parse_override(text: str) -> tuple[str, Any]:
-    """`KEY=VALUE`, where the value is TOML or else plain text; `none` restores the default."""
-    key, equals, value = (part.strip() for part in text.partition("="))
-    require(bool(key and equals), f"Write --set KEY=VALUE, as in training.epochs=5, not {text!r}")
-    with suppress(tomllib.TOMLDecodeError):
-        return key, tomllib.loads(f"value = {value}")["value"]
-    return key, None if value == "none" else value
+def load_table(
+    source: str | Path,
+    overrides: Mapping[str, Any] | None = None,
+    shadowed: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """`shadowed` gives the other name of each built-in whose own a user's plugin has taken."""
+    table = _read(source, Path(), (), shadowed or {})
+    for key, value in (overrides or {}).items():
+        for word in reversed(key.split(".")):
+            value = {word: value}
+        table = _merged(table, value)
+    return table
 
 
 def load_protocol(
@@ -36,14 +40,8 @@ def load_protocol(
     overrides: Mapping[str, Any] | None = None,
     shadowed: Mapping[str, str] | None = None,
 ) -> Protocol:
-    """`shadowed` gives the other name of each built-in whose own a user's plugin has taken."""
-    table = _read(source, Path(), (), shadowed or {})
-    for key, value in (overrides or {}).items():
-        for word in reversed(key.split(".")):
-            value = {word: value}
-        table = _merged(table, value)
     try:
-        return Protocol.model_validate(table)
+        return Protocol.model_validate(load_table(source, overrides, shadowed))
     except ValidationError as error:
         raise InputError(_explain(error)) from error
 
@@ -87,28 +85,30 @@ def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
     from arena.contracts.dataset import Dataset
     from arena.plugins.registry import registered
 
-    def anchored(value: Any) -> Any:
+    def anchored(value: Any, may_be_named: bool = False) -> Any:
+        if isinstance(value, list):
+            return [anchored(item, may_be_named) for item in value]
         if not isinstance(value, str) or "://" in value:
             return value
-        return str(folder / Path(value.replace("\\", "/")).expanduser())
+        path = folder / Path(value.replace("\\", "/")).expanduser()
+        # A bare word that names nothing here may be a data set of a plugin yet to be loaded.
+        is_path = path.exists() or not value.replace("-", "_").isidentifier()
+        is_name = may_be_named and (value in registered(Dataset) or not is_path)
+        return value if is_name else str(path)
 
-    if isinstance(table.get("plugins"), list):
-        table["plugins"] = list(map(anchored, table["plugins"]))
-    if "store" in table:
-        table["store"] = anchored(table["store"])
+    for key in table.keys() & {"plugins", "store"}:
+        table[key] = anchored(table[key])
     for section, key in (*_MAYBE_PATHS, ("data", "root")):
-        if isinstance(table.get(section), dict) and isinstance(table[section].get(key), str):
-            value = table[section][key]
-            # A bare word that names nothing here may be a data set of a plugin yet to be loaded.
-            is_path = Path(anchored(value)).exists() or not value.replace("-", "_").isidentifier()
-            if key == "root" or (is_path and value not in registered(Dataset)):
-                table[section][key] = anchored(value)
+        if isinstance(table.get(section), dict) and key in table[section]:
+            table[section][key] = anchored(table[section][key], may_be_named=key != "root")
 
 
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     if str(changes.get("name")).startswith("timm/"):
         merged.pop("width", None)  # It was meant for the built-in model that this one replaces.
+    if changes.get("epochs") is not None:
+        merged.pop("min_steps", None)  # It was meant for the epochs that these replace.
     for key, value in changes.items():
         if value is None:
             merged.pop(key, None)
@@ -118,6 +118,14 @@ def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
         else:
             merged[key] = list(value) if isinstance(value, tuple) else value
     return merged
+
+
+def _unknown_key(key: str, siblings: Iterable[str]) -> str:
+    prefix, dot, word = key.rpartition(".")
+    every = (name for name, _ in flattened(Protocol().model_dump()))
+    if meant := [name for name in every if name.rpartition(".")[2] == word]:
+        return f"Unknown key {key!r}. Did you mean {' or '.join(map(repr, meant))}?"
+    return str(unknown("key", key, (prefix + dot + name for name in siblings)))
 
 
 def _explain(error: ValidationError) -> str:
@@ -140,8 +148,7 @@ def _explain(error: ValidationError) -> str:
                 section = (typing.get_args(section) or [None])[-1]
         key = ".".join(path)
         if problem["type"] == "extra_forbidden":
-            prefix = key.removesuffix(path[-1])
-            problems[str(unknown("key", key, (prefix + name for name in fields)))] = []
+            problems[_unknown_key(key, fields)] = []
         else:
             message = problem["msg"].removeprefix("Input ")
             problems.setdefault(f"{key} = {problem['input']!r}:", []).append(message)

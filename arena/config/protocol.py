@@ -3,6 +3,7 @@
 A board is named by the settings that differ from these defaults, so a default never changes.
 """
 
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -43,6 +44,7 @@ class ModelSection(Section):
 
 class TrainingSection(Section):
     epochs: Count = 10
+    min_steps: Annotated[int, Field(ge=0)] = 0
     clients: Count = 2
     participation: Share = 1.0
     class_share: Share | None = None
@@ -127,3 +129,12 @@ class Protocol(Section):
     classes: ClassesSection = ClassesSection()
     defaults: dict[str, dict[str, Any]] = {}
     resources: ResourcesSection = ResourcesSection()
+
+
+def flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A table's values by their dotted keys."""
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from arena.contracts.images import Images
 from arena.contracts.model import SplitModel
 
-HOOKS = ("release", "build", "plan", "setup", "update", "loss", "backward", "fit", "guarantee")
+HOOKS = (
+    *("release", "server_restore", "build", "plan", "setup", "update", "loss", "backward"),
+    *("fit", "guarantee"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,10 +68,16 @@ class Defense:
     """Whether `release` also runs while the model trains."""
     tunable: ClassVar[dict[str, tuple[float, float]]]
     """The weakest and strongest value of each field that `tune` may search, its strength first."""
+    bits_per_value: int | None = None
+    """For a quantiser: the bits that each released value needs, where its type has more."""
 
     def release(self, z: Tensor, x: Tensor) -> Tensor:
         """Return what crosses the cut, given activations `z` of images `x`."""
         return z
+
+    def server_restore(self, sent: Tensor) -> Tensor:
+        """On the server, give `sent` the shape of `z` again. `release` may then send any tensor."""
+        return sent
 
     def build(self, model: SplitModel, ctx: DefenseContext) -> None:
         """Change the architecture in place. The attacker knows all that is done here."""

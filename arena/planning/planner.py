@@ -5,7 +5,7 @@ reaches the same stages. `Plan` calls it again only for the contests that a new 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -27,8 +27,9 @@ from arena.tracks.track import Track
 
 @dataclass(frozen=True, eq=False)
 class Contest:
-    """One defense with one seed against the attacks of one track."""
+    """One defense with one seed against the attacks of one track, on one board."""
 
+    setting: Setting
     track: Track
     defense: Entrant[Defense]
     attacks: Sequence[Entrant[Attack]]
@@ -84,12 +85,13 @@ def _lineup(graph: Graph, contest: Contest) -> Lineup:
 class Plan:
     def __init__(
         self,
-        setting: Setting,
         contests: Sequence[Contest],
         cache: StageCache,
-        recorded: Iterable[Match] = (),
+        recorded: Mapping[Setting, Iterable[Match]] | None = None,
     ) -> None:
-        self.setting, self.cache = setting, cache
+        self.cache = cache
+        self.settings = list(dict.fromkeys(contest.setting for contest in contests))
+        """One for each board. Stages that boards have in common run once."""
         self.stages: dict[str, AnyStage] = {}
         """All that are wanted so far. Parents come before their children."""
         self.cached: set[str] = set()
@@ -99,13 +101,19 @@ class Plan:
         self._checked: set[str] = set()
         self._waiting: dict[str, list[Contest]] = defaultdict(list)
         self._code: Memory = {}
-        self._efforts: dict[tuple[str, int], dict[tuple[str, int | None], Effort]] = {}
-        for match in recorded:
-            if match.effort:
-                own = self._efforts.setdefault((match.defense, match.seed), {})
-                own[match.attack, match.epoch] = match.effort
+        self._efforts: dict[tuple[Setting, str, int], dict[tuple[str, int | None], Effort]] = {}
+        for setting, matches in (recorded or {}).items():
+            for match in matches:
+                if match.effort:
+                    own = self._efforts.setdefault((setting, match.defense, match.seed), {})
+                    own[match.attack, match.epoch] = match.effort
         for contest in contests:
             self._plan(contest)
+
+    @property
+    def setting(self) -> Setting:
+        """The first board's, which outside a study is the only one."""
+        return self.settings[0]
 
     @property
     def pairings(self) -> list[Pairing]:
@@ -161,13 +169,13 @@ class Plan:
     def _plan(self, contest: Contest) -> list[AnyStage]:
         before, searches = len(self.stages), bool(contest.defense.ranges)
         graph = Graph(
-            self.setting,
+            contest.setting,
             contest.defense,
             contest.seed,
             known=self.stages,
             read=partial(self._read, searches=searches),
             diverged=self._diverged,
-            efforts=self._efforts.get((contest.defense.version, contest.seed), {}),
+            efforts=self._efforts.get((contest.setting, contest.defense.version, contest.seed), {}),
         )
         try:
             with remembering(self._code):
@@ -186,7 +194,7 @@ class Plan:
         # The store is asked once: after that, the stage may be running here.
         if stage.key not in self._checked:
             self._checked.add(stage.key)
-            intact = self.cache.is_intact(stage.key)
+            intact = stage.is_stored(self.cache)
             # Elsewhere a divergence is tried again, but a search must replay without running.
             error = self._divergence(stage) if searches and not intact else None
             if intact or error:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from arena.notices import notice
 from arena.planning.admission import admit
 from arena.planning.planner import Contest, Plan
-from arena.stages.graph import Pairing
+from arena.stages.graph import Pairing, Setting
 from arena.stages.stage import AnyStage, lineage
 from arena.store.output import Output
 from arena.store.records import BoardInfo, Match
@@ -23,11 +23,12 @@ class Recorder:
         self,
         output: Output,
         info: BoardInfo,
+        setting: Setting,
         plan: Plan,
         on_match: Callable[[Match, Roster], None],
     ) -> None:
         self.output, self.info, self.plan, self.on_match = output, info, plan, on_match
-        self.roster = Roster([])
+        self.setting, self.roster = setting, Roster([])
         self.written: dict[str, Match] = {}
         self.waiting: dict[str, list[tuple[Contest, Pairing]]] = defaultdict(list)
         self.score_versions = {
@@ -36,13 +37,12 @@ class Recorder:
         }
 
     def begin(self) -> None:
-        boards, board, contests = self.output.boards, self.info.id, self.plan.contests
+        boards, board, contests = self.output.boards, self.info.id, self._own(self.plan.contests)
         before = boards.roster(board)[0]
         defenses = {contest.defense.version: contest.defense for contest in contests}
         attacks = {attack.version: attack for contest in contests for attack in contest.attacks}
         changed, remarks = admit(before, defenses.values(), attacks.values(), self.info.played)
         boards.write_info(self.info)
-        self.output.remember(board)
         boards.write_entries(board, before, changed)
         self.roster = Roster([*before.entries.values(), *changed])
         self.written = {slot: m for slot, m in before.records.items() if not before.was_dropped(m)}
@@ -54,7 +54,10 @@ class Recorder:
         for contest, pairing in self.waiting.pop(stage.key, []):
             if any(pairing is planned for planned in self.plan.contests[contest].pairings):
                 self._record(contest, pairing, announce=True)
-        self._follow(replanned, announce=True)
+        self._follow(self._own(replanned), announce=True)
+
+    def _own(self, contests: Iterable[Contest]) -> list[Contest]:
+        return [contest for contest in contests if contest.setting is self.setting]
 
     def _follow(self, contests: Iterable[Contest], announce: bool) -> None:
         for contest in contests:
@@ -118,7 +121,7 @@ class Recorder:
         return replace(
             match,
             status="done",
-            scores={"accuracy": price.accuracy, **verdict.scores},
+            scores={"accuracy": price.accuracy, **(price.costs or {}), **verdict.scores},
             score_versions=self.score_versions[match.track],
             flags=flags,
             guarantee=price.guarantee,

@@ -1,13 +1,14 @@
 """Resolving a protocol into plugins, data and contests. Bad input stops here."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from arena.config.data import load_splits
-from arena.config.loading import load_protocol
 from arena.config.protocol import Protocol
+from arena.config.studies import Variant
 from arena.contracts.attack import Attack
 from arena.contracts.defense import Defense
 from arena.contracts.model import Model
@@ -19,7 +20,6 @@ from arena.notices import examples, notice
 from arena.planning.planner import Contest
 from arena.plugins import registry
 from arena.plugins.entrants import Entrant, instantiate, resolve
-from arena.plugins.importing import load_file
 from arena.plugins.models import check_cut, model_from, model_version
 from arena.stages.graph import Setting
 from arena.stages.stage import RESULT_VERSION
@@ -43,18 +43,38 @@ class Choices:
     tune: bool = False
 
 
-def read_protocol(source: str | Path, settings: Mapping[str, Any], choices: Choices) -> Protocol:
-    """The protocol, with its plugin files loaded."""
-    protocol = load_protocol(source, settings)
-    for path in (*protocol.plugins, *choices.plugins):
-        load_file(Path(path).expanduser())
-    shadowed = registry.shadowed()
-    return load_protocol(source, settings, shadowed) if shadowed else protocol
+def resolve_variants(
+    variants: Sequence[Variant], choices: Choices, cache: Path | None
+) -> list[Contest]:
+    """The contests of every board. Each has its board's `Setting`."""
+    loaded: dict[str, Splits] = {}
+
+    def load(protocol: Protocol) -> Splits:
+        source = protocol.data.name if choices.data is None else choices.data
+        key = digest(protocol.model_dump(include={"data", "classes"}))
+        if key not in loaded:
+            loaded[key] = load_splits(protocol, source, cache)
+        return loaded[key]
+
+    contests: list[Contest] = []
+    boards: dict[str, str] = {}
+    for variant in variants:
+        own = _resolve(variant, choices, load, len(variants))
+        board, name = board_id(own[0].setting), own[0].setting.variant
+        require(
+            board not in boards,
+            f"{boards.get(board)} and {name} are one and the same board. A study varies the data, "
+            "the model, the training or an attack; sweep a defense, as in laplace(scale=[1, 2])",
+        )
+        boards[board] = name
+        contests += own
+    return contests
 
 
-def resolve_protocol(
-    protocol: Protocol, choices: Choices, cache: Path | None
-) -> tuple[Setting, list[Contest]]:
+def _resolve(
+    variant: Variant, choices: Choices, load: Callable[[Protocol], Splits], boards: int
+) -> list[Contest]:
+    protocol = variant.protocol
     _check_defaults(protocol)
     listed = _playable_defenses(protocol) if choices.defenses is None else choices.defenses
     defenses = resolve(Defense, [UNDEFENDED, *listed], protocol.defaults, choices.tune)
@@ -62,19 +82,20 @@ def resolve_protocol(
     attacks = resolve(Attack, choices.attacks or protocol.attacks, protocol.defaults)
     require(bool(attacks), "The tournament has no attack; list some in the protocol or with -a")
     matches = len(defenses) * len(attacks) * protocol.seeds * (1 + len(protocol.activations.epochs))
+    matches *= boards
     require(matches <= MAX_MATCHES, f"That is {matches:,} matches; the limit is {MAX_MATCHES:,}")
     scores = resolve(Score, protocol.scores if choices.scores is None else choices.scores, {})
     models = _models(protocol, choices)
+    splits = load(protocol)
+    _check_shards(protocol, splits)
+    protocol = _with_enough_epochs(protocol, len(splits["private"]))
     training, late = protocol.training, max(protocol.activations.epochs, default=0)
     require(late <= training.epochs, f"Epoch {late} is attacked, but {training.epochs} are trained")
-
-    source = protocol.data.name if choices.data is None else choices.data
-    splits = load_splits(protocol, source, cache)
-    _check_shards(protocol, splits)
     for model, cut in models:
         check_cut(model, cut, splits["private"].shape, splits.classes())
     added = {s.label: s for s in scores if s.label not in registry.built_in(Score)}
-    setting = Setting(protocol=protocol, splits=splits, models=models, scores=added)
+    name = ", ".join(f"{key}={value}" for key, value in variant.varied.items())
+    setting = Setting(protocol=protocol, splits=splits, models=models, scores=added, variant=name)
     by_track = {t: [a for a in attacks if track_of(type(a.plugin)) is t] for t in TRACKS}
     for track, own in by_track.items():
         names = [*ROW_FIELDS, *(column.name for column in track.sheet(setting).columns)]
@@ -85,8 +106,8 @@ def resolve_protocol(
     several = [defense.label for defense in defenses if len(defense.ranges) > 1]
     if several and any(own for track, own in by_track.items() if track is not GUIDE):
         notice(f"The {GUIDE.name} track alone chooses among the settings of {examples(several)}")
-    return setting, [
-        Contest(track, defense, own, seed)
+    return [
+        Contest(setting, track, defense, own, seed)
         for seed in range(protocol.seeds)
         for defense in defenses
         for track, own in by_track.items()
@@ -106,6 +127,20 @@ def board_id(setting: Setting) -> str:
         {section: values for section, values in rules.items() if values},
         {name: values for name, values in protocol.defaults.items() if name in attacks and values},
     )[:12]
+
+
+def _with_enough_epochs(protocol: Protocol, images: int) -> Protocol:
+    """With `min_steps` turned into epochs, so that only those name the board."""
+    training = protocol.training
+    rounds = math.ceil(math.ceil(images / training.clients) / training.batch_size)
+    steps = rounds * max(1, round(training.clients * training.participation))
+    epochs = max(training.epochs, math.ceil(training.min_steps / steps))
+    if epochs > training.epochs:
+        notice(
+            f"Training for {epochs} epochs, to take {training.min_steps:,} steps on so few images"
+        )
+    enough = training.model_copy(update={"epochs": epochs, "min_steps": 0})
+    return protocol.model_copy(update={"training": enough})
 
 
 def _models(protocol: Protocol, choices: Choices) -> list[tuple[Model, int]]:

@@ -5,14 +5,18 @@ import itertools
 import math
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 from arena.errors import InputError, require, unknown
 from arena.plugins.ranges import Tune
+from arena.plugins.registry import KINDS, registered
 
 MAX_LENGTH = 4000
 MAX_SWEEP = 10_000
 _WORDS = {"true": True, "false": False, "none": None}
+_FLAGS = {"defense": "-d", "attack": "-a"}
+_ONE_EACH = "give each entry its own flag, as in -d laplace -d dropout, or add defenses up with +"
 
 Term = tuple[str, dict[str, Any]]
 
@@ -43,13 +47,23 @@ def _parse(spec: str, names: Collection[str], what: str) -> list[Term]:
     while True:
         match = re.match(rf"({known})\s*(?=$|[(+])", rest)
         if match is None:
-            raise unknown(what, re.split(r"[(+]", rest)[0].strip(), names)
+            raise _unknown_name(what, re.split(r"[(+]", rest)[0].strip(), names)
         arguments, rest = _take_arguments(rest[match.end() :], spec)
         terms.append((match[1], arguments))
         if not rest:
             return terms
+        require(rest[0] != ",", f"Cannot read {spec!r}: {_ONE_EACH}")
         require(rest[0] == "+", f"Cannot read {spec!r}: expected + before {rest!r}")
         rest = rest[1:].strip()
+
+
+def _unknown_name(what: str, name: str, names: Collection[str]) -> InputError:
+    if re.split(r"[,\s]", name)[0] in names:
+        return InputError(f"Cannot read {name!r}: {_ONE_EACH}")
+    for kind, word in KINDS.items():
+        if name in registered(kind) and word in _FLAGS:
+            return InputError(f"{name} is no {what}. Name this {word} with {_FLAGS[word]} {name}")
+    return unknown(what, name, names)
 
 
 def _take_arguments(text: str, spec: str) -> tuple[dict[str, Any], str]:
@@ -66,6 +80,14 @@ def _take_arguments(text: str, spec: str) -> tuple[dict[str, Any], str]:
         require(len(arguments) == len(call.keywords), f"{spec!r} must name each parameter once")
         return arguments, text[closing.end() :].strip()
     raise InputError(f"Cannot read {spec!r}: write name(key=value, ...), with [a, b] for a sweep")
+
+
+def parse_value(text: str) -> Any:
+    """One value as a SPEC writes it, or else the text itself."""
+    with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+        value = _value(ast.parse(text[:MAX_LENGTH], mode="eval").body, text)
+        return str(text) if isinstance(value, Tune) else value
+    return str(text)
 
 
 def _value(node: ast.expr, spec: str) -> Any:

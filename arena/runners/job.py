@@ -1,6 +1,6 @@
 """All that a runner needs to know about a tournament."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,8 @@ DEFAULT_GPU: dict[Kind, float] = {"train": 0.5, "prepare": 0.5, "attack": 0.25, 
 @dataclass(frozen=True)
 class Job:
     schedule: Schedule
-    splits: Splits
+    splits: Mapping[str, Splits]
+    """By their fingerprint, which each stage names."""
     results: StageCache
     resources: ResourcesSection
     progress: Progress

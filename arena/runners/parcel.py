@@ -1,7 +1,7 @@
 """What the driver hands to Ray's workers, and what a worker does with it.
 
 The images are arrays in Ray's object store, so each node fetches them once and its workers
-share that memory. They are never written to the store.
+share that memory. Only those that are attacked are written to the store.
 """
 
 import dataclasses
@@ -29,7 +29,8 @@ from arena.store.cache import StageCache
 from arena.store.volume import Volume
 
 REPORT_SECONDS = 2.0
-_opened: dict[str, tuple[dict[str, AnyStage], Splits, StageCache]] = {}
+_Opened = tuple[dict[str, AnyStage], dict[str, Splits], StageCache]
+_opened: dict[str, _Opened] = {}
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,8 @@ class Parcel:
     sources: dict[str, Source]
     stages: np.ndarray
     """Pickled, since they can be read only once the plugins' sources are in place."""
-    arrays: dict[str, list[np.ndarray]]
-    splits: Splits
-    """Without its images."""
+    data: dict[str, tuple[Splits, dict[str, list[np.ndarray]]]]
+    """By fingerprint: the splits without their images, and each role's arrays."""
     store: str
     requests: dict[Kind, Request]
 
@@ -61,25 +61,32 @@ def pack_parcel(job: Job, requests: dict[Kind, Request]) -> Parcel:
         installation=installation(),
         sources=shipped_sources(job.plugins),
         stages=np.frombuffer(pickled(job.schedule.open), np.uint8),
-        arrays={
-            role: [t.contiguous().numpy() for t in vars(images).values() if t is not None]
-            for role, images in job.splits.roles.items()
-        },
-        splits=dataclasses.replace(job.splits, roles={}),
+        data={name: _as_arrays(splits) for name, splits in job.splits.items()},
         store=job.results.volume.portable_location,
         requests=requests,
     )
 
 
-def _open(parcel: Parcel) -> tuple[dict[str, AnyStage], Splits, StageCache]:
+def _as_arrays(splits: Splits) -> tuple[Splits, dict[str, list[np.ndarray]]]:
+    return dataclasses.replace(splits, roles={}), {
+        role: [t.contiguous().numpy() for t in vars(images).values() if t is not None]
+        for role, images in splits.roles.items()
+    }
+
+
+def _from_arrays(splits: Splits, arrays: dict[str, list[np.ndarray]]) -> Splits:
+    with warnings.catch_warnings(action="ignore"):  # The arrays are read-only, as is our use.
+        roles = {role: Images(*map(torch.from_numpy, own)) for role, own in arrays.items()}
+    return dataclasses.replace(splits, roles=roles)
+
+
+def _open(parcel: Parcel) -> _Opened:
     if parcel.id not in _opened:
         _opened.clear()
         provide(parcel.sources)
-        with warnings.catch_warnings(action="ignore"):  # The arrays are read-only, as is our use.
-            roles = {r: Images(*map(torch.from_numpy, a)) for r, a in parcel.arrays.items()}
         _opened[parcel.id] = (
             cloudpickle.loads(parcel.stages.data),
-            dataclasses.replace(parcel.splits, roles=roles),
+            {name: _from_arrays(*packed) for name, packed in parcel.data.items()},
             StageCache(Volume(parcel.store)),
         )
     return _opened[parcel.id]
@@ -103,4 +110,5 @@ def run_trial(config: dict[str, Any], parcel: Parcel) -> dict[str, Any]:
             tune.report({"share": share})
 
     report(0.0)
-    return {"failure": execute(stage, splits, results, parcel.requests[stage.kind], report) or ""}
+    request = parcel.requests[stage.kind]
+    return {"failure": execute(stage, splits[stage.data], results, request, report) or ""}

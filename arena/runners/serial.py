@@ -49,7 +49,7 @@ def run_serially(job: Job) -> None:
         report(0.0)
         try:
             with _alarm(request.time_limit):
-                error = execute(stage, job.splits, job.results, request, report)
+                error = execute(stage, job.splits[stage.data], job.results, request, report)
         except TimeLimit:
             error = request.over_time()
         job.schedule.settle(stage, error)

@@ -13,7 +13,6 @@ from arena.contracts.defense import (
     Sum,
     overrides,
     parts,
-    shapes_training,
     training_parts,
 )
 from arena.contracts.model import Model
@@ -24,7 +23,7 @@ from arena.errors import InputError, explain, require
 from arena.plugins.entrants import Entrant
 from arena.plugins.identity import label
 from arena.stages.prior import PublicGan
-from arena.stages.release import Release
+from arena.stages.release import Release, released_parts
 from arena.stages.stage import AnyStage, Stage, Verdict
 from arena.stages.training import Train
 from arena.store.records import Effort
@@ -34,7 +33,7 @@ S = TypeVar("S", bound=AnyStage)
 V = TypeVar("V")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Setting:
     """A protocol with its names resolved."""
 
@@ -44,12 +43,14 @@ class Setting:
     """Each with its cut. The first is the victim; the others serve multi-target attacks."""
     scores: Mapping[str, Entrant[Score]]
     """Those that the protocol adds, by label."""
+    variant: str = ""
+    """What tells it from the others in a study."""
 
     @cached_property
     def recipe(self) -> Recipe:
         training = self.protocol.training
         return Recipe(
-            **training.model_dump(exclude={"epochs", "clients", "lr", "augment"}),
+            **training.model_dump(exclude={"epochs", "min_steps", "clients", "lr", "augment"}),
             augment=tuple(sorted(set(training.augment))),
         )
 
@@ -100,7 +101,7 @@ class Graph:
 
     def add(self, kind: type[S], name: str, seed: int | None = None, /, **fields: Any) -> S:
         seed = self.seed if seed is None else seed
-        text = f"{name}, seed {seed}" if seed else name
+        text = ", ".join(filter(None, [name, self.setting.variant, f"seed {seed}" * bool(seed)]))
         stage = kind(label=text, seed=seed, data=self.setting.splits.fingerprint, **fields)
         known = self.known.setdefault(stage.key, stage)
         assert isinstance(known, kind)
@@ -166,17 +167,11 @@ class Graph:
         return train
 
     def release(self, epoch: int | None = None) -> Release:
-        # While the model trains, the server sees no perturbation that is added only later.
-        present = [
-            part
-            for part in parts(self.phases[-1].defense)
-            if shapes_training(part) or (epoch is None and overrides(part, "release"))
-        ]
         return self.add(
             Release,
             f"release {self.defense.label}" + (f" at epoch {epoch}" if epoch else ""),
             train=self.train(),
-            parts=present,
+            parts=released_parts(self.phases[-1].defense, while_training=epoch is not None),
             epoch=epoch,
             victim_count=self.setting.protocol.activations.images,
         )

@@ -83,6 +83,10 @@ class Stage(Generic[V_co, T_co]):
             [parent.key for parent in self.parents],
         )
 
+    def is_stored(self, cache: StageCache) -> bool:
+        """Whether the store has all that it leaves."""
+        return cache.is_intact(self.key)
+
     def stored_values(self, cache: StageCache) -> V_co | None:
         receipt = cache.receipt(self.key)
         return None if receipt is None else self.values_type(**receipt.values)

@@ -1,5 +1,6 @@
 """The output folder: where the store, the MLflow database and the report are."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,8 +30,9 @@ class Output:
         """Those by which a command in the current folder finds this output."""
         return [] if self.folder == Path(DEFAULT_OUT).absolute() else ["--out", str(self.folder)]
 
-    def remember(self, board: str) -> None:
-        Volume(self.folder).write_json(_LAST, {"board": board, "store": self.store})
+    def remember(self, boards: Sequence[str]) -> None:
+        last = {"board": boards[-1], "study": list(boards), "store": self.store}
+        Volume(self.folder).write_json(_LAST, last)
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,11 @@ class Played:
         if damaged:
             notice(f"Left out damaged records, which a new run rebuilds: {examples(damaged)}")
         return cls(output, info, roster)
+
+    def with_neighbours(self) -> list["Played"]:
+        """Every board in its store."""
+        infos = self.output.boards.infos()
+        return [self if one.id == self.info.id else self.read(self.output, one) for one in infos]
 
 
 def last_played(folder: str | Path, board: str | None = None) -> Played:
@@ -66,3 +73,12 @@ def last_played(folder: str | Path, board: str | None = None) -> Played:
             f"{problem} in {output.volume}. Use arena run, or name a folder with --out"
         )
     return Played.read(output, max(infos, key=lambda info: info.played))
+
+
+def last_run(folder: str | Path, board: str | None = None) -> list[Played]:
+    """As `last_played`, but with every board of a study."""
+    played = last_played(folder, board)
+    last = Volume(played.output.folder).read_json(_LAST) if board is None else None
+    others = [one for one in (last or {}).get("study", []) if one != played.info.id]
+    infos = filter(None, map(played.output.boards.info, others))
+    return [*(Played.read(played.output, info) for info in infos), played]

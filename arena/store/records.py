@@ -23,6 +23,10 @@ class BoardInfo:
     image_counts: dict[str, int] = field(default_factory=dict)
     test_images: int = 0
     """How many images measure accuracy; 0 where the board's release did not say."""
+    majority: float = 0.0
+    """The accuracy of always answering the commonest class; 0 likewise."""
+    epochs: int = 0
+    """As trained, which `training.min_steps` may have raised; 0 likewise."""
     class_names: list[str] = field(default_factory=list)
     pictures_may_leave: bool = False
     """True for published data sets, and when the user has asked for it."""
@@ -32,9 +36,19 @@ class BoardInfo:
     from_python: bool = False
     """Whether its data or model was passed as an object, which no command can name."""
     plugins: list[str] = field(default_factory=list)
+    folder: str = ""
+    """Where it was last run, which is what relative paths start from."""
+    plugin_files: list[str] = field(default_factory=list)
+    """All that its entries came from, as absolute paths."""
+    fingerprint: str = ""
+    """Of its images in their roles."""
     same_seeds: bool = True
     """False for a board of format 1, which keeps the ranks that it had until it is played again."""
     played: float = 0.0
+
+    @property
+    def last_epoch(self) -> int:
+        return self.epochs or int(self.protocol["training"]["epochs"])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ ROW_FIELDS = (
     *("defense", "rank", "status", "tied", "pareto", "accuracy", "accuracy_ci", "points_lost"),
     *("attack", "epoch", "seed", "seeds", "budget", "last_gain", "converged", "seconds"),
     *("parameters", "validation_points_lost", "flags", "guarantee", "reason", "error"),
+    *("cut", "bytes_sent", "client_macs", "training_seconds", "training_time", "board"),
 )
 
 

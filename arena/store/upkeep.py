@@ -15,24 +15,27 @@ FOLDERS = ("stages", "checkpoints", "boards")
 ORPHAN_SECONDS = 3600
 
 
-def drop(played: Played, defenses: Sequence[str], attacks: Sequence[str]) -> int:
+def drop(boards: Sequence[Played], defenses: Sequence[str], attacks: Sequence[str]) -> int:
     """Mark these entries as dropped, and return how many matches they had."""
     require(UNDEFENDED not in defenses, "The undefended model stays on every board")
-    roster, dropped = played.roster, []
-    last = max((match.played for match in roster.records.values()), default=0.0)
     wanted: dict[Role, Sequence[str]] = {"defense": defenses, "attack": attacks}
     for role, labels in wanted.items():
-        known = {entry.label: entry for entry in roster.listed(role)}
-        for label in labels:
-            if label not in known:
-                raise unknown(f"{role} on this board:", label, sorted(known))
-            dropped.append(replace(known[label], mark="dropped", dropped_until=last))
-    played.output.volume.check_format(create=True)
-    played.output.boards.write_entries(played.info.id, roster, dropped)
-    return sum(
-        roster.label(match.defense) in defenses or roster.label(match.attack) in attacks
-        for match in roster.matches
-    )
+        known = {entry.label for played in boards for entry in played.roster.listed(role)}
+        for label in set(labels) - known:
+            raise unknown(f"{role} on this board:", label, sorted(known))
+    count = 0
+    for played in boards:
+        roster = played.roster
+        last = max((match.played for match in roster.records.values()), default=0.0)
+        named = [e for role in wanted for e in roster.listed(role) if e.label in wanted[role]]
+        dropped = [replace(entry, mark="dropped", dropped_until=last) for entry in named]
+        played.output.volume.check_format(create=True)
+        played.output.boards.write_entries(played.info.id, roster, dropped)
+        count += sum(
+            roster.label(match.defense) in defenses or roster.label(match.attack) in attacks
+            for match in roster.matches
+        )
+    return count
 
 
 def sizes(output: Output) -> dict[str, int]:

@@ -13,7 +13,7 @@ from arena.contracts.model import SplitModel
 from arena.contracts.views import Target
 from arena.errors import Diverged
 from arena.state import restore
-from arena.training.hooks import Hooks, release_checked
+from arena.training.hooks import Hooks, message_of, release_checked
 from arena.training.recipe import Blueprint, defense_context
 
 # A CPU is fastest on batches that stay in its cache; a GPU wants far larger ones.
@@ -74,10 +74,36 @@ class Sender(nn.Module):
             z = sent
         return z
 
+    def message(self, x: Tensor) -> Tensor:
+        """What crosses the cut, in its own shape and type."""
+        if not self.parts:
+            return self(x)  # type: ignore[no-any-return]
+        return message_of(self.parts[-1], Sender(self.client, self.parts[:-1])(x), x)
+
     def _masks(self, index: int, z: Tensor, sent: Tensor) -> bool:
         if index not in self._masks_gradient:
             self._masks_gradient[index] = not passes_gradient(z, sent)
         return self._masks_gradient[index]
+
+
+class Wire(Sender):
+    """A sender as a server sees it that skips `server_restore`, which may throw something away."""
+
+    def __init__(self, sender: Sender) -> None:
+        super().__init__(_Message(sender), [])
+
+
+class _Message(nn.Module):
+    def __init__(self, sender: Sender) -> None:
+        super().__init__()
+        self.sender = sender
+
+    def forward(self, x: Tensor) -> Tensor:
+        sent = self.sender.message(x)
+        values = (torch.view_as_real(sent) if sent.is_complex() else sent).float()
+        values = values if values.ndim == 4 else values.reshape(len(x), -1)
+        # Attacks that descend on the image need a gradient, even one of zero.
+        return values if values.requires_grad else values + 0 * x.sum()
 
 
 def passes_gradient(z: Tensor, sent: Tensor) -> bool:

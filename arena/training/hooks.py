@@ -66,15 +66,35 @@ class Hooks:
         return "; ".join(str(text) for part in alone if (text := part.guarantee())) or None
 
 
-def release_checked(part: Defense, z: Tensor, x: Tensor, training: bool = False) -> Tensor:
+def message_of(part: Defense, z: Tensor, x: Tensor) -> Tensor:
+    """What `release` sends, in its own shape and type."""
     # Copies, because a hook that works in place must not alter the images or a ReLU's output.
     # Contiguous, so that z.view(...) works.
     sent = part.release(z.clone(memory_format=torch.contiguous_format), x.clone())
     blame = f"{location(part.release)}: release() returned"
     if not isinstance(sent, Tensor):
         raise StageError(f"{blame} {type(sent).__name__}; return a tensor shaped like z")
-    if sent.shape != z.shape:
-        raise StageError(f"{blame} shape {tuple(sent.shape)} for z of shape {tuple(z.shape)}")
+    if overrides(part, "server_restore"):
+        if sent.shape[:1] != z.shape[:1]:
+            raise StageError(f"{blame} shape {tuple(sent.shape)}; keep a row for each image")
+    elif sent.shape != z.shape:
+        raise StageError(
+            f"{blame} shape {tuple(sent.shape)} for z of shape {tuple(z.shape)}. To send another "
+            "shape, add server_restore()"
+        )
+    return sent
+
+
+def release_checked(part: Defense, z: Tensor, x: Tensor, training: bool = False) -> Tensor:
+    """What the server's layers get."""
+    sent, blame = message_of(part, z, x), f"{location(part.release)}: release() returned"
+    if overrides(part, "server_restore"):
+        sent, blame = part.server_restore(sent), f"{location(part.server_restore)}: it returned"
+        if not isinstance(sent, Tensor) or sent.shape != z.shape:
+            found = tuple(sent.shape) if isinstance(sent, Tensor) else type(sent).__name__
+            raise StageError(f"{blame} {found}; return a tensor of z's shape, {tuple(z.shape)}")
+        if z.requires_grad and not sent.requires_grad:  # Integers carry no gradient.
+            sent = sent + (z - z.detach())
     # Reading a GPU's values would stall each step; training checks its loss every epoch.
     if (z.is_cpu or not training) and not _is_finite(sent) and _is_finite(z):
         raise Diverged(f"{blame} NaN or infinity")

@@ -83,6 +83,11 @@ def plan_phases(defense: Defense, epochs: int, clients: int, lr: float) -> list[
     for phase in phases:
         owners = [part for part in parts(phase.defense) if overrides(part, "backward")]
         require(len(owners) < 2, "Only one part of a defense may override backward()")
+        senders = [part for part in parts(phase.defense) if overrides(part, "release")]
+        require(
+            not any(overrides(part, "server_restore") for part in senders[:-1]),
+            "A defense with server_restore() must be the last in a sum that has a release()",
+        )
     return phases
 
 

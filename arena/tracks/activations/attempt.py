@@ -9,6 +9,7 @@ from torch import Tensor
 
 from arena.contracts.attack import Attack
 from arena.contracts.context import Context, Loops, begin_attempt
+from arena.contracts.defense import overrides
 from arena.contracts.images import Images
 from arena.contracts.views import ActivationView
 from arena.scores.aligned_mse import AlignedMse
@@ -16,7 +17,7 @@ from arena.scores.mse import Mse
 from arena.scoring.answers import checked_images, still_improving
 from arena.scoring.reconstructions import measure
 from arena.seeding import random_state, set_random_state, stream
-from arena.training.deployment import Sender, in_batches
+from arena.training.deployment import Sender, Wire, in_batches
 from arena.training.interception import Intercepted, could_have_sent, intercept
 
 SECRET_GAINS = ((Mse(), 1.1), (AlignedMse(), 1.25))
@@ -41,13 +42,42 @@ class Attempt:
     earlier: Loops = field(default_factory=dict)
     """Where its loops ended under half this budget."""
     adapt_view: Callable[[ActivationView], object] = lambda view: view
+    reads_messages: bool = True
+    """False for an attack that can use only what has the shape of the client's activations."""
 
     def run(
         self, intercepted: Intercepted, own_copy: Sender, victims_copy: Callable[[], Sender]
     ) -> Answer:
         """Attack through the attacker's `own_copy` of the client and the defense.
 
-        If that copy could not have sent what was seen, even under the same noise, the defense
+        A message that the server restores is attacked both ways, and the better result stands:
+        restoring may lose something, and packing may hide the layout.
+        """
+        answer = self._unmask("", intercepted, own_copy, victims_copy)
+        if not (
+            self.reads_messages and any(overrides(p, "server_restore") for p in own_copy.parts)
+        ):
+            return answer
+        originals, curves, victim = self.victims.floats(), self.ctx.curves, Wire(victims_copy())
+        raw = self._unmask("wire ", intercept(victim, originals), Wire(own_copy), lambda: victim)
+        errors = [
+            measure(AlignedMse(), a.reconstructions, originals).summary for a in (raw, answer)
+        ]
+        if errors[0] < errors[1]:
+            return raw
+        self.ctx.curves = curves
+        return answer
+
+    def _unmask(
+        self,
+        form: str,
+        intercepted: Intercepted,
+        own_copy: Sender,
+        victims_copy: Callable[[], Sender],
+    ) -> Answer:
+        """Attack, and find out whether the defense rests on a secret.
+
+        If the own copy could not have sent what was seen, even under the same noise, the defense
         keeps a secret, such as a permutation. The attack then also gets the images as its own copy
         encodes them. Where it does better on those, it runs again through the victim's copy, since
         its own may just be weaker. If it still does better, the secret only hid, and that stands.
@@ -58,7 +88,7 @@ class Attempt:
             with torch.no_grad():
                 sent.append(in_batches(own_copy, originals))
         draws = random_state()
-        rehearsed, guesses, *from_own = self._invert("own", own_copy, sent)
+        rehearsed, guesses, *from_own = self._invert(f"{form}own", own_copy, sent)
 
         def better(images: Tensor) -> bool:
             # Aligned too, or a random mirror would drown what the secret hides.
@@ -76,7 +106,7 @@ class Attempt:
             if not could_have_sent(victim, intercepted, originals):
                 sent[0] = intercept(victim, originals)["activations"]
             set_random_state(draws)  # So that it scores just as it would with no secret.
-            informed_rehearsal, informed = self._invert("informed", victim, sent[:1])
+            informed_rehearsal, informed = self._invert(f"{form}informed", victim, sent[:1])
             if better(informed):
                 rehearsed, guesses, flags = informed_rehearsal, informed, ["secret"]
             else:

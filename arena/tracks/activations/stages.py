@@ -75,6 +75,7 @@ class Reconstruct(Stage[Attacked, Reconstructions]):
             held_out=self.held_out_images(bench),
             earlier=bench.tensors(self.earlier)["loops"] if self.earlier else {},
             adapt_view=partial(self._own_view, bench),
+            reads_messages=self.view is not ArchitectureView,
         ).run(bench.tensors(self.release), own_copy, lambda: self.release.victim(bench).send)
         return Attacked(answer.flags), Reconstructions(
             reconstructions=answer.reconstructions,

@@ -1,0 +1,1 @@
+"""Taking results out: boards as frames, and a row's model, images and protocol as files."""

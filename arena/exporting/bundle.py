@@ -1,0 +1,105 @@
+"""The files that `arena export` writes for one row."""
+
+import functools
+import io
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save
+
+from arena.config.protocol import flattened
+from arena.config.values import as_toml
+from arena.errors import InputError, StageError
+from arena.exporting.evidence import Evidence
+from arena.exporting.programs import program
+from arena.exporting.rebuilding import DefendedModel, rebuild
+from arena.leaderboards.formats import as_csv
+from arena.seeding import stream
+from arena.store.atomic import replacing
+from arena.store.codec import unpack
+from arena.store.records import UNDEFENDED
+
+_SIDES = ("model", "client", "server")
+
+
+def export(evidence: Evidence, seed: int, folder: Path) -> Iterator[tuple[str, str | None]]:
+    """Write what can be written. Yields each file's name, and why it is missing if it is."""
+    evidence.match(seed)
+    model = functools.cache(lambda: rebuild(evidence, seed))
+    writers: dict[str, Callable[[], bytes]] = {
+        "model.safetensors": lambda: save(unpack(evidence.training(seed))["final"]["weights"]),
+        **{f"{side}.pt2": functools.partial(_program, model, side) for side in _SIDES},
+        "reconstructions.npz": lambda: _npz(evidence.reconstructions()),
+        "scores.csv": lambda: as_csv(evidence.per_image()).encode(),
+        "protocol.toml": lambda: _protocol(evidence).encode(),
+        "row.json": lambda: json.dumps(_record(evidence, seed), indent=2).encode(),
+    }
+    for name, writer in writers.items():
+        try:
+            with stream("export"):
+                content = writer()
+        except (InputError, StageError) as error:
+            (folder / name).unlink(
+                missing_ok=True
+            )  # An earlier export's would pass for this one's.
+            yield name, str(error)
+        else:
+            with replacing(folder / name) as draft:
+                draft.write_bytes(content)
+            yield name, None
+
+
+def _program(build: Callable[[], DefendedModel], side: str) -> bytes:
+    model = build()
+
+    def inputs(count: int) -> torch.Tensor:
+        images = torch.rand(count, *model.image_shape)
+        return model.client(images) if side == "server" else images
+
+    return program(model if side == "model" else model.get_submodule(side), inputs)
+
+
+def _npz(arrays: dict[str, Any]) -> bytes:
+    np.savez_compressed(buffer := io.BytesIO(), **arrays)
+    return buffer.getvalue()
+
+
+def _protocol(evidence: Evidence) -> str:
+    """Every key written out, so that no later change to a preset alters it."""
+    info, standing = evidence.played.info, evidence.standing
+    attacks = [standing.roster.entries[version] for version, _ in standing.opponents]
+    table = dict(flattened({k: v for k, v in info.protocol.items() if k != "defaults"})) | {
+        "defenses": [standing.entry.spec or standing.name] * (standing.name != UNDEFENDED),
+        "attacks": list(dict.fromkeys(attack.label for attack in attacks)),
+        "plugins": info.plugin_files or [str(Path(path).absolute()) for path in info.plugins],
+        "seeds": 1 + standing.seeds[-1],
+    }
+    for key in ("data.name", "data.source_data", "classes.public_data"):
+        if table.get(key) and (path := Path(info.folder, str(table[key]))).exists():
+            table[key] = str(path.absolute())  # A file's paths start from the file.
+    lines = [f"# arena run protocol.toml plays this row of board {info.id} again."]
+    if info.from_python or any(entry.spec is None for entry in (standing.entry, *attacks)):
+        lines = ["# Objects were passed from Python. Pass them to arena.tournament with this file."]
+    lines += [f"{key} = {as_toml(value)}" for key, value in table.items() if value is not None]
+    defaults = info.protocol.get("defaults", {}).items()
+    lines += [f"defaults.{json.dumps(name)} = {as_toml(own)}" for name, own in defaults]
+    return "\n".join(lines) + "\n"
+
+
+def _record(evidence: Evidence, seed: int) -> dict[str, Any]:
+    info, entry = evidence.played.info, evidence.standing.entry
+    receipt = evidence.played.output.results.receipt(evidence.match(seed).stages[1])
+    return {
+        "board": info.id,
+        "track": evidence.board.sheet.name,
+        "row": evidence.row,
+        "model_seed": seed,
+        "classes": info.class_names,
+        "source_hashes": entry.code,
+        "versions": info.versions,
+        "machine": receipt and receipt.machine,
+    }

@@ -1,0 +1,130 @@
+"""What the store holds of one row: its weights, its images and their scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load
+
+from arena.errors import InputError, require, unknown
+from arena.leaderboards.commands import replay_advice
+from arena.leaderboards.ranking import Board, boards_of, place_of
+from arena.leaderboards.rows import Row
+from arena.leaderboards.selection import by_track, names
+from arena.leaderboards.standings import Standing
+from arena.leaderboards.studies import described, differences
+from arena.store.output import Played
+from arena.store.records import Match
+
+_PER_IMAGE = "per_image/"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    played: Played
+    board: Board
+    standing: Standing
+    row: Row
+
+    def match(self, seed: int) -> Match:
+        """One that used the model of this seed. A stale attack leaves the model as it was."""
+        done = {match.seed: match for match in self.standing.matches if match.status == "done"}
+        if not done:
+            raise InputError(f"{self.standing.name} has no finished match: {self.row['reason']}")
+        if seed not in done:
+            raise unknown(f"seed of {self.standing.name}:", seed, sorted(done))
+        return done[seed]
+
+    def content(self, key: str) -> bytes | None:
+        cache = self.played.output.results
+        receipt = cache.receipt(key)
+        return cache.tensors(key, receipt) if receipt else None
+
+    def training(self, seed: int) -> bytes:
+        """What the last phase of training left. Its curves are the ones that the price repeats."""
+        cache, stages = self.played.output.results, self.match(seed).stages
+        receipts = {key: found.values for key in stages if (found := cache.receipt(key))}
+        curves = receipts.get(stages[1], {}).get("curves")
+        for key, values in receipts.items():
+            is_training = "accuracy" not in values and curves and values.get("curves") == curves
+            if is_training and (content := self.content(key)):
+                return content
+        raise self.missing("the model")
+
+    def missing(self, what: str) -> InputError:
+        roster = self.standing.roster
+        attacks = [roster.entries[version] for version, _ in self.standing.opponents]
+        entries, seeds = [self.standing.entry, *attacks], 1 + self.standing.seeds[-1]
+        advice = replay_advice(self.played.info, place_of(self.played.output), entries, seeds)
+        return InputError(f"The store lacks {what} of {self.standing.name}. {advice}")
+
+    def _arrays(self, keys: Sequence[str], name: str) -> dict[str, np.ndarray]:
+        """The tensors of the first of these stages to have one whose name starts so."""
+        for content in filter(None, map(self.content, keys)):
+            arrays = load(content)
+            if any(own.startswith(name) for own in arrays):
+                return arrays
+        raise self.missing("the attacked images and their reconstructions")
+
+    @property
+    def _matches(self) -> Sequence[Match]:
+        name, sheet = self.standing.name, self.board.sheet
+        require(bool(self.row["rank"]), f"{name} is {self.row['status']}: {self.row['reason']}")
+        require(
+            "mse" in sheet.by_name,
+            f"The {sheet.name} track reconstructs no single image; its pictures are in the report",
+        )
+        return self.standing.result.matches
+
+    def reconstructions(self) -> dict[str, np.ndarray]:
+        seeds = []
+        for match in self._matches:
+            victims = self._arrays(match.stages[1:2], "originals")
+            found = self._arrays(match.attack_stages, "reconstructions")["reconstructions"]
+            seeds.append(
+                {
+                    "originals": victims["originals"].astype(np.float32) / 255,
+                    "reconstructions": found.astype(np.float32),
+                    "labels": victims["labels"],
+                    "seeds": np.full(len(found), match.seed),
+                }
+            )
+        return {name: np.concatenate([seed[name] for seed in seeds]) for name in seeds[0]}
+
+    def per_image(self) -> list[dict[str, Any]]:
+        rows = []
+        for match in self._matches:
+            arrays = self._arrays(match.stages[:1], _PER_IMAGE)
+            columns = (column.name for column in self.board.sheet.columns)
+            scores = {
+                n: arrays[_PER_IMAGE + n].tolist() for n in columns if _PER_IMAGE + n in arrays
+            }
+            for image, label in enumerate(self._arrays(match.stages[1:2], "labels")["labels"]):
+                row = {
+                    "seed": match.seed,
+                    "image": image,
+                    "class": self.board.info.class_names[label],
+                }
+                rows.append(row | {name: values[image] for name, values in scores.items()})
+        return rows
+
+
+def find(run: Sequence[Played], label: str, track: str | None, board: str | None) -> Evidence:
+    """The row with this label, or the only one that it names as a filter."""
+    by_id = {played.info.id: played for played in run}
+    if board is not None and board not in by_id:
+        raise unknown("board", board, by_id)
+    if board is None and len(run) > 1:
+        keys = differences([played.info for played in run])
+        listed = "; ".join(f"{one} ({described(own)})" for one, own in keys.items())
+        raise InputError(f"The last run was a study. Choose its board with --board ID: {listed}")
+    played = by_id[board] if board else run[0]
+    (own,) = by_track(boards_of(played), track)[0]
+    rows = list(zip(own.standings, own.rows, strict=True))
+    found = [pair for pair in rows if pair[0].name == label]
+    found = found or [pair for pair in rows if names(label, pair[0].entry)]
+    if len(found) != 1:
+        what = "one defense among those called" if found else "defense on this board:"
+        raise unknown(what, label, [standing.name for standing, _ in found or rows])
+    return Evidence(played, own, *found[0])

@@ -1,0 +1,72 @@
+"""Boards in Python."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from arena.exporting.evidence import Evidence, find
+from arena.leaderboards.ranking import boards_of
+from arena.leaderboards.selection import by_track
+from arena.leaderboards.tables import Listing
+from arena.store.output import DEFAULT_OUT, Played, last_run
+
+if TYPE_CHECKING:
+    import numpy
+    import pandas
+    from torch import nn
+
+    from arena.planning.planner import Plan
+
+
+class Results:
+    """Every entry played under one protocol, or under each of a study's.
+
+    Columns are those of `arena board --format json`. In a study, `board` takes an id from the
+    column of that name.
+    """
+
+    def __init__(self, run: Sequence[Played], plan: "Plan | None" = None) -> None:
+        self._run, self._plan = run, plan
+        self._boards = [board for played in run for board in boards_of(played)]
+
+    def board(self, track: str | None = None) -> "pandas.DataFrame":
+        """One row per defense, ranked. Without `track`, the first that was played."""
+        import pandas
+
+        rows = Listing(by_track(self._boards, track)[0]).rows()
+        return pandas.DataFrame(rows).astype({"rank": "Int64", "epoch": "Int64"})
+
+    def matches(self, track: str | None = None) -> "pandas.DataFrame":
+        """One row per defense, attack and seed."""
+        import pandas
+
+        rows = Listing(by_track(self._boards, track)[0], matches=True).rows()
+        return pandas.DataFrame(rows).astype({"epoch": "Int64"})
+
+    def model(self, label: str, *, seed: int = 0, board: str | None = None) -> "nn.Module":
+        """The defended model, from images in [0, 1] to logits, with a `client` and a `server`."""
+        from arena.exporting.rebuilding import rebuild
+
+        return rebuild(self._find(label, None, board), seed, self._plan)
+
+    def reconstructions(
+        self, label: str, *, track: str | None = None, board: str | None = None
+    ) -> "dict[str, numpy.ndarray]":
+        """The `originals` and their `reconstructions` by the row's attack, seed after seed."""
+        return self._find(label, track, board).reconstructions()
+
+    def per_image(
+        self, label: str, *, track: str | None = None, board: str | None = None
+    ) -> "pandas.DataFrame":
+        """The scores of each of those reconstructions, in the same order."""
+        import pandas
+
+        return pandas.DataFrame(self._find(label, track, board).per_image())
+
+    def _find(self, label: str, track: str | None, board: str | None) -> Evidence:
+        return find(self._run, label, track, board)
+
+
+def results(out: str | Path = DEFAULT_OUT, board: str | None = None) -> Results:
+    """The boards that were last run with this output folder, or the one with this id."""
+    return Results(last_run(out, board))

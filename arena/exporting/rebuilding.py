@@ -1,0 +1,164 @@
+"""Putting a row's model together again, behind the very copy of the defense that was measured."""
+
+from collections.abc import Sequence
+from contextlib import chdir, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from arena.config.data import load_splits
+from arena.config.loading import load_table
+from arena.config.protocol import Protocol
+from arena.contracts.defense import Defense, overrides
+from arena.contracts.images import Images
+from arena.contracts.model import Model, SplitModel
+from arena.data.splits import Splits
+from arena.errors import InputError, require
+from arena.exporting.evidence import Evidence
+from arena.notices import notice
+from arena.planning.planner import Plan
+from arena.planning.resolution import board_id
+from arena.plugins.entrants import Entrant, resolve, revived, with_values
+from arena.plugins.importing import load_file
+from arena.plugins.models import model_from
+from arena.seeding import stream
+from arena.stages.release import Release, released_parts
+from arena.store.codec import unpack
+from arena.store.records import BoardInfo
+from arena.training.deployment import Trained, batch_size
+from arena.training.interception import could_have_sent
+from arena.training.recipe import Blueprint, plan_phases
+
+
+class Client(nn.Module):
+    """From images in [0, 1] to what crosses the cut."""
+
+    def __init__(self, layers: nn.Module, parts: Sequence[Defense]) -> None:
+        super().__init__()
+        self.layers, self.parts = layers, parts
+
+    def forward(self, x: Tensor) -> Tensor:
+        z: Tensor = self.layers(x)
+        for part in self.parts:
+            z = part.release(z.to(x.dtype).clone(memory_format=torch.contiguous_format), x.clone())
+        return z
+
+
+class Server(nn.Module):
+    """From what crosses the cut to logits."""
+
+    def __init__(self, model: SplitModel, parts: Sequence[Defense]) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(model.server, model.neck, model.classifier)
+        self.parts = parts
+
+    def forward(self, sent: Tensor) -> Tensor:
+        z = self.parts[-1].server_restore(sent) if self.parts else sent
+        return self.layers(z.float())  # type: ignore[no-any-return]
+
+
+class DefendedModel(nn.Module):
+    def __init__(self, model: SplitModel, parts: Sequence[Defense]) -> None:
+        super().__init__()
+        self.client, self.server = Client(model.client, parts), Server(model, parts)
+        self.image_shape = model.image_shape
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.server(self.client(x))  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class _Ingredients:
+    model: Model
+    defense: Entrant[Defense]
+    splits: Splits | None = None
+
+
+def _load_plugins(info: BoardInfo) -> None:
+    files = info.plugin_files or list(info.plugins)
+    if not info.plugin_files:  # The first release noted only those on the command line.
+        with suppress(InputError, IndexError):
+            files += load_table(info.arguments[0]).get("plugins", [])
+    for path in map(Path, files):
+        if path.is_file():
+            load_file(path)
+
+
+def _from_plan(evidence: Evidence, plan: Plan | None) -> _Ingredients | None:
+    """Objects that were passed from Python are known only to the run that had them."""
+    for contest in plan.contests if plan else ():
+        setting, is_ours = (
+            contest.setting,
+            contest.defense.version == evidence.standing.entry.version,
+        )
+        if is_ours and board_id(setting) == evidence.played.info.id:
+            return _Ingredients(setting.models[0][0], contest.defense, setting.splits)
+    return None
+
+
+def _from_records(evidence: Evidence) -> _Ingredients:
+    entry, described = evidence.standing.entry, dict(evidence.played.info.protocol["model"])
+    name, _ = described.pop("name"), described.pop("cut")
+    try:
+        defense: Entrant[Defense] = revived(Defense, entry.family.split("+"), entry.parameters)
+        model = resolve(Model, [name], {})[0].plugin if "(" in name else model_from(name, described)
+    except InputError as error:
+        raise InputError(
+            f"{error}. Name its file with --plugin, or if it was passed as an object, take the "
+            "model from what arena.tournament returns"
+        ) from error
+    require(
+        defense.version == entry.version, f"The code of {entry.label} has changed since it played"
+    )
+    return _Ingredients(model, defense)
+
+
+def _reloaded(evidence: Evidence) -> Splits:
+    info = evidence.played.info
+    require(
+        "passed from Python" not in info.protocol["data"]["name"],
+        f"{evidence.standing.name} needs the private images, which were passed from Python. Call "
+        "arena.tournament with them again, which replays nothing, and take the model from that",
+    )
+    protocol = Protocol.model_validate(info.protocol)
+    with chdir(folder if (folder := Path(info.folder)).is_dir() else Path()):
+        splits = load_splits(protocol, protocol.data.name, evidence.played.output.cache)
+    require(
+        info.fingerprint in ("", splits.fingerprint),
+        f"The images of {protocol.data.name} have changed since they were played",
+    )
+    return splits
+
+
+def rebuild(evidence: Evidence, seed: int, plan: Plan | None = None) -> DefendedModel:
+    info, match = evidence.played.info, evidence.match(seed)
+    state = unpack(evidence.training(seed))["final"]
+    if (known := _from_plan(evidence, plan)) is None:
+        _load_plugins(info)
+        known = _from_records(evidence)
+    defense = with_values(known.defense, match.search.chosen) if match.search else known.defense
+    training = info.protocol["training"]
+    phases = plan_phases(defense.plugin, info.last_epoch, training["clients"], training["lr"])
+    parts = released_parts(phases[-1].defense)
+    sent: Any = unpack(content) if (content := evidence.content(match.stages[1])) else {}
+    learns = any(overrides(part, "release") and overrides(part, "setup", "fit") for part in parts)
+    if "originals" in sent and not learns:  # Then any images of the right shape will do.
+        data = Images(sent["originals"], sent["labels"])
+    else:
+        data = (known.splits or _reloaded(evidence))["private"]
+    blueprint = Blueprint(known.model, info.protocol["model"]["cut"], seed)
+    trained = Trained(blueprint, parts, len(info.class_names), state["weights"], state["private"])
+    with stream(seed, Release.name), torch.no_grad():
+        victim = trained.deploy(data, fresh=False)
+        # What a defense draws on first use, it drew for the first batch of test images.
+        count = min(batch_size(data.pixels), info.test_images or len(data))
+        victim.send(data[torch.arange(count) % len(data)].floats())
+        is_same = "probe" not in sent or could_have_sent(
+            victim.send, sent, data[: len(sent["activations"])].floats()
+        )
+    if not is_same:
+        notice(f"{defense.label} has drawn or learnt its secret anew, so its accuracy may differ")
+    return DefendedModel(victim.model, victim.send.parts).eval()

@@ -1,0 +1,88 @@
+"""What all plots share. Series differ in shape, and in hues that suit colour-blind readers."""
+
+import io
+import itertools
+import textwrap
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
+
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#8C6D31")
+MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "p")
+MAX_LEGEND = 20
+GREY = "#5f6670"
+# Names are never TeX, and the PDFs carry TrueType fonts, as publishers ask.
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,
+    "font.size": 10.5,
+    "pdf.fonttype": 42,
+    "svg.hashsalt": "arena",
+}
+
+Legend = list[tuple[Any, str]]
+
+
+def styles() -> Iterator[dict[str, Any]]:
+    for colour, marker in zip(itertools.cycle(COLOURS), itertools.cycle(MARKERS)):
+        yield {"color": colour, "marker": marker, "markersize": 7}
+
+
+CONTROL_STYLE: dict[str, Any] = {"color": "black", "marker": "*", "markersize": 11}
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    # A name in a script that the font lacks draws as boxes; the tables still show it.
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def saved(figure: Figure, kind: str) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(
+        buffer, format=kind, metadata={"CreationDate" if kind == "pdf" else "Date": None}
+    )
+    return buffer.getvalue()
+
+
+def rendered(draw: Callable[[Axes], Legend]) -> dict[str, bytes]:
+    """A plot as `svg`, as `pdf`, and as a narrow `phone` SVG."""
+    with house_style():
+        wide, narrow = _figure(draw, narrow=False), _figure(draw, narrow=True)
+        return {"svg": saved(wide, "svg"), "pdf": saved(wide, "pdf"), "phone": saved(narrow, "svg")}
+
+
+def _figure(draw: Callable[[Axes], Legend], narrow: bool) -> Figure:
+    figure = Figure(figsize=(4.2, 5.6) if narrow else (8.4, 4.2), layout="constrained")
+    axes = figure.add_subplot()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="#e6e8eb")
+    legend = draw(axes)
+    figure.legend(
+        [handle for handle, _ in legend],
+        [textwrap.fill(name, 18 if narrow else 40, max_lines=3) for _, name in legend],
+        loc="outside lower center" if narrow else "outside right center",
+        ncols=2 if narrow else 1,
+        frameon=False,
+        fontsize=9.5,
+    )
+    return figure
+
+
+def logarithmic(axis: Axis) -> None:
+    """Call it after the axis has its label."""
+    assert axis.axes is not None
+    axis.axes.set(**{"xscale" if axis is axis.axes.xaxis else "yscale": "log"})
+    low, high = sorted(axis.get_view_interval())
+    subs = range(1, 10) if high < 4 * low else (1, 2, 5) if high < 80 * low else (1,)
+    axis.set_major_locator(LogLocator(subs=tuple(subs)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter("")
+    axis.set_label_text(f"{axis.get_label_text()}, log scale")

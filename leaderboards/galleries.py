@@ -1,0 +1,72 @@
+"""A board's pictures: which ones are shown, and the same as a figure for a paper."""
+
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from arena.leaderboards import wording
+from arena.leaderboards.pictures import arranged, mosaic, pictures_of
+from arena.leaderboards.ranking import Board
+from arena.store.cache import StageCache
+from arena.store.records import UNDEFENDED
+from arena.store.sheets import Figure, Gallery
+
+MAX_PICTURED = 30
+_WIDTH, _LABEL_WIDTH, _GAP = 8.4, 2.0, 0.04
+
+
+@dataclass(frozen=True)
+class Hung:
+    """A gallery with its pictures."""
+
+    gallery: Gallery
+    classes: list[str]
+    figures: list[tuple[Figure, np.ndarray]]
+    left_out: int
+
+
+def galleries(board: Board, results: StageCache) -> Iterator[Hung]:
+    """The strongest attack's pictures for the first seed: the undefended model, then by rank."""
+    sheet = board.sheet
+    ranked = [(s, row) for s, row in zip(board.standings, board.rows, strict=True) if row["rank"]]
+    ranked.sort(key=lambda pair: pair[0].name != UNDEFENDED)
+    shown = [(row, pictures_of(s.result.matches[0], results)) for s, row in ranked[:MAX_PICTURED]]
+    shown = [(row, pictures) for row, pictures in shown if pictures]
+    for gallery in sheet.galleries if shown else ():
+        figures = [(figure, shown[0][1]) for figure in gallery.once]
+        for row, pictures in shown:
+            attack = wording.attack_name(row["attack"], row["epoch"])
+            caption = f"{attack}, {wording.number(sheet.ranking, row[sheet.ranks_by])}"
+            figures.append((Figure(gallery.each, row["defense"], caption), pictures))
+        drawn = [
+            (figure, rows)
+            for figure, pictures in figures
+            if (rows := arranged(pictures, figure.pictures)) is not None
+        ]
+        if drawn:
+            classes = board.info.class_names[: len(drawn[0][1])] if gallery.by_class else []
+            yield Hung(gallery, classes, drawn, max(0, len(ranked) - MAX_PICTURED))
+
+
+def as_pdf(hung: Hung) -> bytes:
+    """Each figure beside its name, with the pixels as they are."""
+    import matplotlib.figure
+
+    from arena.leaderboards import drawing
+
+    images = [mosaic(rows) for _, rows in hung.figures]
+    room = (_WIDTH - _LABEL_WIDTH) / (3 if hung.gallery.by_class else 1)
+    heights = [room * image.height / image.width for image in images]
+    width, top = _LABEL_WIDTH + room, (total := sum(heights) + _GAP * len(heights))
+    with drawing.house_style():
+        page = matplotlib.figure.Figure(figsize=(width, total))
+        for (figure, _), image, height in zip(hung.figures, images, heights, strict=True):
+            top -= height + _GAP
+            axes = page.add_axes((_LABEL_WIDTH / width, top / total, room / width, height / total))
+            axes.imshow(np.asarray(image), interpolation="none")
+            axes.set_axis_off()
+            name = textwrap.fill(figure.title, 28, max_lines=3)
+            axes.text(-0.01, 0.5, name, size=8.5, ha="right", va="center", transform=axes.transAxes)
+        return drawing.saved(page, "pdf")
