@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from arena.attacks.fsha import Fsha
 from arena.config.loading import load_protocol
 from arena.config.studies import read_variants
 from arena.contracts.attack import Attack
@@ -36,7 +37,7 @@ from arena.training.hooks import release_checked
 from arena.training.recipe import defense_context
 
 _BATCH = 8
-_SERVING_HOOKS = ("server_restore", "setup", "fit", "guarantee")
+_SERVING_HOOKS = ("server_restore", "labels_to_send", "setup", "fit", "guarantee")
 _ACTING_HOOKS = [hook for hook in HOOKS if hook not in _SERVING_HOOKS]
 _STATE_ADVICE = (
     "Keep state in tensors, numbers, modules and optimizers on self, and name all that a loop "
@@ -88,15 +89,18 @@ def faults(plugin: Any) -> list[str]:
     if isinstance(plugin, Defense) and (idle := list(_idle_parts(plugin))):
         return idle
     with tempfile.TemporaryDirectory() as folder:
-        caches = [StageCache(Volume(Path(folder, name))) for name in "abc"]
+        caches = [StageCache(Volume(Path(folder, name))) for name in "abcd"]
         try:
             plan = _plan(plugin, caches[0])
         except InputError as error:
             return [str(error)]
-        first, second, resumed = (_Trial(plan, cache) for cache in caches)
+        first, second, resumed, on_gpu = (_Trial(plan, cache) for cache in caches)
         if error_text := first.play():
             return [error_text]
         found: list[str] = []
+        # The other trials stay on the CPU, since only there does a seed repeat exactly.
+        if torch.cuda.is_available() and (error_text := on_gpu.play(gpu=1)):
+            found.append(f"On the GPU: {error_text}")
         if isinstance(plugin, Defense | Model):
             try:
                 found += first.inspect_defense(list(plan.contests.values())[-1].release)
@@ -157,6 +161,8 @@ def _plan(plugin: Any, cache: StageCache) -> Plan:
     choices: dict[str, Any] = {"defenses": [], "attacks": ["linear"]}
     if isinstance(plugin, Defense):
         choices["defenses"] = [plugin]
+        if any(overrides(part, "judge_gradient") for part in parts(plugin)):
+            choices["attacks"] = [registry.name_of(Fsha)]
     elif isinstance(plugin, Attack):
         choices["attacks"] = [plugin]
         settings["classes.extra_models"] = [{"name": "strided", "width": 0.25}] * plugin.targets
@@ -174,7 +180,7 @@ class _Trial:
     plan: Plan
     results: StageCache
 
-    def play(self, preempt: bool = False) -> str | None:
+    def play(self, preempt: bool = False, gpu: float = 0) -> str | None:
         splits = self.plan.setting.splits
         for stage in self.plan.stages.values():
 
@@ -187,7 +193,7 @@ class _Trial:
                     execute(stage, splits, self.results, Request(checkpoint_seconds=0), cut_short)
             if self.results.is_intact(stage.key):
                 continue
-            if error := execute(stage, splits, self.results, Request()):
+            if error := execute(stage, splits, self.results, Request(gpu=gpu)):
                 return error
         return None
 

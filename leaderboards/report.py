@@ -14,6 +14,7 @@ from arena.leaderboards.selection import by_track
 from arena.leaderboards.standings import Opponent, Series, Standing
 from arena.leaderboards.studies import described, differences, in_order
 from arena.leaderboards.tables import COSTS, Listing
+from arena.leaderboards.threats import threat_table
 from arena.store.cache import StageCache
 
 REPORT = "report.html"
@@ -64,6 +65,7 @@ def build_report(
         info=info,
         edition=edition(boards),
         sections=sections,
+        threats=len(boards) > 1 and threat_table(boards, info.id),
         settings=list(_flattened(info.protocol, {"root", *unplayed})),
         command=wording.command(boards),
     )

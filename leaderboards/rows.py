@@ -156,6 +156,8 @@ def problem(standing: Standing, budget: float) -> tuple[str, str | None]:
 
 
 def _score(standing: Standing, column: Column) -> float | None:
+    if column.pooled:
+        return Series(standing.sheet, standing.counted).mean(column.name)
     if column.best_of is None:
         return standing.result.mean(column.name)
     means = (series.mean(column.best_of) for series in standing.series.values())

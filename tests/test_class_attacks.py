@@ -203,7 +203,11 @@ def test_three_private_classes_at_28_pixels_run_through_every_attack(arena):
         ("gan_prior", {"classes__private": None}, "needs public images"),
         ("brepmi", {"classes__private": None}, "needs public images"),
         ("gmi", {"classes__public": [4, 5]}, "both private and public: 4"),
-        ("gmi", {"classes__public_data": "digits", "data__size": 16}, "shares .* images"),
+        (
+            "gmi",
+            {"classes__public_data": "digits", "data__size": 16},
+            "both private and public: 0, 1",
+        ),
         ("gmi", {"classes__evaluator": {"name": "small"}}, "has a target's architecture"),
         ("gmi", {"classes__attacked": 6}, "Only 5 classes"),
         # Every target is trained on the protocol's labels; none can be given others.

@@ -13,6 +13,7 @@ from arena.plugins.registry import built_in
 from support import Arena, SilentPublisher, matches_of, played_in, ranked
 
 BRIEF = {"data__validation": 0, "training__epochs": 2, "activations__images": 64}
+SERVED = BRIEF | {"data__size": 16, "training__epochs": 6}
 MODEST = {
     "data__validation": 0,
     "data__size": 16,
@@ -38,6 +39,11 @@ EFFECTS = [
     pytest.param("refiner(steps=40)", "quickstart", BRIEF, 0.1),
     pytest.param("optimize(steps=40)", "quickstart", BRIEF, 0.5),
     pytest.param("unsplit(rounds=20)", "quickstart", BRIEF, 0.8),
+    pytest.param("sdar(steps=100, decoder_steps=100)", "quickstart", SERVED, 0.5, marks=SLOW),
+    pytest.param("pcat(steps=100, decoder_steps=100)", "quickstart", SERVED, 0.7, marks=SLOW),
+    pytest.param("fora(steps=100, decoder_steps=100)", "quickstart", SERVED, 0.5, marks=SLOW),
+    pytest.param("fsha(decoder_steps=100)", "quickstart", SERVED, 0.5, marks=SLOW),
+    pytest.param("urvfl(decoder_steps=100)", "quickstart", SERVED, 0.7, marks=SLOW),
     pytest.param("gan_prior(latent_steps=10, steps=40)", "grand", MODEST, 0.5, marks=SLOW),
     pytest.param("gmi(steps=60)", "grand", MODEST, 0.1, marks=SLOW),
     pytest.param("kedmi(steps=200)", "grand", MODEST, 0.1, marks=SLOW),

@@ -168,6 +168,7 @@ def test_a_first_store_gives_its_model_and_says_what_to_replay(arena, capsys):
     release = ROOT / "tests" / "fixtures" / "release-1"
     shutil.copytree(release, ".", dirs_exist_ok=True)
     shutil.copytree(release / "store", "arena-out/store")
+    Path("old.py").touch()  # The store names this file of hers too.
     assert main(["export", "-d", "laplace+topk", "--to", "to"]) == 1
     assert "classifier.weight" in load_file("to/model.safetensors")
     assert {path.name for path in Path("to").iterdir()} == FILES - {

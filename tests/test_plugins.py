@@ -51,7 +51,7 @@ def test_all_that_is_exported_exists():
     assert all(getattr(public, name) for name in public.__all__)
 
 
-@pytest.mark.parametrize("kind", ["defense", "attack", "score"])
+@pytest.mark.parametrize("kind", ["defense", "attack", "watcher", "forger", "score"])
 def test_a_new_file_passes_its_check_and_is_never_overwritten(kind, capsys):
     assert main(["new", kind, "my-idea"]) == 0
     assert main(["check", "my_idea.py"]) == 0

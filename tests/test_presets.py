@@ -8,7 +8,7 @@ from arena.plugins.registry import registered
 from support import Arena, SilentPublisher, require_weights, rows
 
 DOWNLOADING, RESNET = "kedmi-cifar10-timm", "timm/resnet18.a1_in1k"
-OFFLINE = ("field", "frontier", "grand", "quickstart", "smoke")
+OFFLINE = ("field", "frontier", "grand", "quickstart", "servers", "smoke")
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ from arena.leaderboards import formats
 from arena.leaderboards.ranking import Board, boards_of
 from arena.leaderboards.selection import by_track, only, require_known
 from arena.leaderboards.tables import Listing
+from arena.leaderboards.threats import threat_boards, threat_table
 from arena.notices import notice
 from arena.store.output import Output, last_run
 
@@ -18,6 +19,12 @@ from arena.store.output import Output, last_run
 def main(arguments: Namespace) -> int:
     require(not arguments.attack or arguments.matches, "-a chooses among matches; add --matches")
     run = last_run(arguments.out, arguments.board)
+    if arguments.threats:
+        require(arguments.format != "html", "The HTML report shows that table too; drop --threats")
+        table = threat_table(only(threat_boards(run[-1]), arguments.defense), run[-1].info.id)
+        rows = [dict(zip(table.headings, cells, strict=True)) for cells in table.cells]
+        formats.write(arguments.format, [table], rows)
+        return 0
     run = run[-1].with_neighbours() if arguments.all else run
     tracks = by_track([board for played in run for board in boards_of(played)], arguments.track)
     boards = only([board for track in tracks for board in track], arguments.defense)

@@ -57,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     which = board.add_mutually_exclusive_group()
     which.add_argument("--board", metavar="ID", help="show this board instead")
     which.add_argument("--all", action="store_true", help="one table over every board")
+    board.add_argument("--threats", action="store_true", help="every defense against every track")
     repeated(board, "-d", "--defense", metavar="FILTER", help="a label, a plugin or 'lap*'")
     repeated(board, "-a", "--attack", metavar="FILTER", help="the same, with --matches")
     board.add_argument(
@@ -85,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     plugins(listing)
 
     new = command("new", "Write a working plugin file, NAME.py, to start from.", None)
-    new.add_argument("kind", choices=["defense", "attack", "score"])
+    new.add_argument("kind", choices=["defense", "attack", "watcher", "forger", "score"])
     new.add_argument("name", metavar="NAME")
 
     check = command("check", "Try the plugins of a file in seconds, and say what to fix.", None)

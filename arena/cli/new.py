@@ -10,10 +10,11 @@ from arena.errors import require
 from arena.plugins.registry import KINDS, registered
 
 TEMPLATES = Path(__file__).parents[1] / "templates"
+_ATTACKS = {"watcher": "attack", "forger": "attack"}
 
 
 def main(arguments: Namespace) -> int:
-    kind, name = arguments.kind, arguments.name
+    name, kind = arguments.name, _ATTACKS.get(arguments.kind, arguments.kind)
     usable = re.fullmatch(r"[^\W\d_][\w-]{0,79}", name)
     require(
         bool(usable), f"{name!r} will not do: start with a letter, then use letters, digits, _ or -"
@@ -27,7 +28,7 @@ def main(arguments: Namespace) -> int:
         not importlib.util.find_spec(stem),
         f"{path} would hide the module {stem}; choose another name",
     )
-    template = Template((TEMPLATES / f"{kind}.py.txt").read_text(encoding="utf-8"))
+    template = Template((TEMPLATES / f"{arguments.kind}.py.txt").read_text(encoding="utf-8"))
     title = stem.title().replace("_", "").removesuffix(kind.title()) or "My"
     with path.open("x", encoding="utf-8") as file:
         file.write(template.substitute(name=name, title=title + kind.title(), file=path))

@@ -12,6 +12,7 @@ from arena.leaderboards.ranking import boards_of
 from arena.leaderboards.report import REPORT
 from arena.leaderboards.selection import by_track
 from arena.leaderboards.tables import Listing
+from arena.leaderboards.threats import threat_boards, threat_table
 from arena.leaderboards.wording import one_line
 from arena.planning.resolution import Choices
 from arena.play import Tournament
@@ -42,6 +43,8 @@ def main(arguments: Namespace) -> int:
     summary = tournament.play(arguments.address, arguments.serial)
     for track in by_track([board for played in summary.boards for board in boards_of(played)]):
         print_table(Listing(track).table())
+    if len(summary.boards) == 1 and len(boards_of(summary.played)) > 1:
+        print_table(threat_table(threat_boards(summary.played), summary.played.info.id))
     out = "" if arguments.out == DEFAULT_OUT else f" --out {shlex.quote(arguments.out)}"
     print(f"Report: {tournament.output.folder / REPORT}")
     print(f"Browse: {_program()} ui{out}")

@@ -54,6 +54,8 @@ class TrainingSection(Section):
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: Annotated[float, Field(ge=0)] = 5e-4
     augment: list[Literal["crop", "flip", "rotate"]] = []
+    precision: Literal["float32", "bfloat16"] = "float32"
+    fused: bool = False
 
 
 class ActivationsSection(Section):
@@ -61,6 +63,10 @@ class ActivationsSection(Section):
     epochs: list[Count] = []
     doublings: Annotated[int, Field(ge=0, le=20)] = 0
     rank_by: str = "mse"
+
+
+class ForgedSection(Section):
+    honest_runs: Annotated[int, Field(ge=1, le=1000)] = 5
 
 
 class GanSection(Section):
@@ -127,6 +133,7 @@ class Protocol(Section):
     training: TrainingSection = TrainingSection()
     activations: ActivationsSection = ActivationsSection()
     classes: ClassesSection = ClassesSection()
+    forged: ForgedSection = ForgedSection()
     defaults: dict[str, dict[str, Any]] = {}
     resources: ResourcesSection = ResourcesSection()
 

@@ -12,7 +12,7 @@ from arena.contracts.model import SplitModel
 
 HOOKS = (
     *("release", "server_restore", "build", "plan", "setup", "update", "loss", "backward"),
-    *("fit", "guarantee"),
+    *("labels_to_send", "judge_gradient", "fit", "guarantee"),
 )
 
 
@@ -42,6 +42,18 @@ class Step:
     features: Tensor
     logits: Tensor
     progress: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """What a client got for labels `y`: the `gradient` at the cut, and at its first weights."""
+
+    y: Tensor
+    gradient: Tensor
+    first_layer: Tensor
+
+
+Judgement = Literal["step", "skip", "stop"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +112,14 @@ class Defense:
         """Turn per-sample losses into gradients."""
         losses.mean().backward()
 
+    def labels_to_send(self, y: Tensor) -> Tensor:
+        """For a detector: return the labels that the server gets for this batch."""
+        return y
+
+    def judge_gradient(self, reply: Reply) -> Judgement:
+        """For a detector: take this step, skip it, or raise the alarm and stop the training."""
+        return "step"
+
     def fit(self, client: nn.Module, data: Images) -> None:
         """Learn whatever `release` needs from the trained, frozen client."""
 
@@ -130,8 +150,14 @@ def overrides(defense: Defense, *hooks: str) -> bool:
 
 def shapes_training(defense: Defense) -> bool:
     return (defense.in_training and overrides(defense, "release")) or overrides(
-        defense, "build", "update", "loss", "backward"
+        defense, "build", "update", "loss", "backward", "labels_to_send", "judge_gradient"
     )
+
+
+def is_detector(defense: Defense) -> bool:
+    """Whether all that it does is look out for forged gradients."""
+    acts = overrides(defense, "release", "build", "plan", "update", "loss", "backward")
+    return overrides(defense, "judge_gradient") and not acts
 
 
 def training_parts(defense: Defense) -> tuple[Defense, ...]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from arena.contracts.defense import parts
 from arena.notices import notice
 from arena.planning.admission import admit
 from arena.planning.planner import Contest, Plan
@@ -88,6 +89,8 @@ class Recorder:
         # A search's tryouts belong to the defense, and outlive any attack.
         played = () if lineup.is_provisional else (*lineage(pairing.stage), *lineage(*ends))
         attacking = _attacking(played)
+        bypassed = any(map(contest.track.bypasses, parts(contest.defense.plugin)))
+        signs = [*["naive"] * (not pairing.attack.plugin.adaptive), *["bypassed"] * bypassed]
         match = Match(
             track=contest.track.name,
             defense=contest.defense.version,
@@ -95,7 +98,7 @@ class Recorder:
             seed=contest.seed,
             epoch=pairing.epoch,
             status="pending",
-            flags=[*["naive"] * (not pairing.attack.plugin.adaptive), *pairing.flags],
+            flags=list(dict.fromkeys([*signs, *pairing.flags])),
             effort=pairing.effort,
             stages=[stage.key for stage in lineage(*ends, *lineup.tryouts)],
             attack_stages=[stage.key for stage in attacking],
@@ -114,7 +117,7 @@ class Recorder:
         if verdict.objection:
             return replace(match, status="failed", error=verdict.objection)
         receipts = [cache.receipt(stage.key) for stage in attacking if stage.kind == "attack"]
-        flags = [*match.flags, *verdict.flags]
+        flags = list(dict.fromkeys([*match.flags, *verdict.flags]))
         if pairing.effort and pairing.effort.converged is not None:  # Measured, so curves are moot.
             flags = [flag for flag in flags if flag != "unconverged"]
             flags += ["unconverged"] * (not pairing.effort.converged)

@@ -176,6 +176,11 @@ class Graph:
             victim_count=self.setting.protocol.activations.images,
         )
 
+    def keeping(self, keep: Callable[[Defense], bool]) -> "Graph":
+        """The graph of the defense's parts that pass this test. It adds to the same stages."""
+        kept = Sum(list(filter(keep, parts(self.defense.plugin))))
+        return replace(self, defense=replace(self.defense, plugin=kept))
+
     @property
     def acts_after_training(self) -> bool:
         """Whether the defense has a perturbation that training never saw."""

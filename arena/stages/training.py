@@ -1,12 +1,13 @@
 """The stage that trains a model for one phase."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import torch
 
 from arena.contracts.defense import Defense, Phase, training_parts
+from arena.contracts.images import Images
 from arena.contracts.model import Normalize, SplitModel, evaluating
 from arena.stages.stage import AnyStage, Stage, Workbench
 from arena.state import capture, snapshot
@@ -59,27 +60,37 @@ class Train(Stage[TrainingLog, States]):
 
     def settings(self) -> Any:
         phase = {key: value for key, value in vars(self.phase).items() if key != "defense"}
-        return [self.blueprint.cut, phase, asdict(self.recipe), self.role, self.kept_epochs]
+        return [self.blueprint.cut, phase, self.recipe.described(), self.role, self.kept_epochs]
 
     def run(self, bench: Workbench) -> tuple[TrainingLog, States]:
+        federation = self.federation(bench)
+        kept = self.play(federation, bench)
+        hooks = federation.clients[0].hooks
+        guarantee = None if self._follows_private_phase() else hooks.guarantee()
+        return TrainingLog(curves=dict(bench.ctx.curves), guarantee=guarantee), kept
+
+    def federation(self, bench: Workbench) -> Federation:
         ctx, data, classes = bench.ctx, bench.images(self.role), bench.splits.classes(self.role)
         defenses = training_parts(self.phase.defense)
         model, hooks = self.blueprint.build(defenses, data, classes, ctx.device)
         if self.previous:
             self._inherit(model, bench.tensors(self.previous)["final"]["weights"])
         if self.phase.fit_normalisation:
-            normalise = next(layer for layer in model.modules() if isinstance(layer, Normalize))
-            normalise.fit(data[:NORMALISATION_IMAGES].floats())
+            fit_normalisation(model, data)
+        return Federation(model, hooks, data, classes, self.phase, self.recipe, ctx)
+
+    def play(self, federation: Federation, bench: Workbench) -> States:
+        model, hooks = federation.clients[0].model, federation.clients[0].hooks
         kept: States = {}
-        federation = Federation(model, hooks, data, classes, self.phase, self.recipe, ctx)
         for epoch in federation.epochs(kept=kept):
             if self.role == "private":
-                ctx.log("accuracy", _accuracy_so_far(model, hooks, bench))
+                bench.ctx.log("accuracy", _accuracy_so_far(model, hooks, bench))
             if epoch in self.kept_epochs:
                 kept[epoch] = _state(model, hooks)
-        guarantee = None if self._follows_private_phase() else hooks.guarantee()
         kept["final"] = _state(model, hooks)
-        return TrainingLog(curves=dict(ctx.curves), guarantee=guarantee), kept
+        for epoch in self.kept_epochs:  # After an alarm, the model stays as it is.
+            kept.setdefault(epoch, kept["final"])
+        return kept
 
     def _follows_private_phase(self) -> bool:
         earlier = self.previous
@@ -98,6 +109,11 @@ class Train(Stage[TrainingLog, States]):
         state = bench.tensors(self)[epoch or "final"]
         classes = bench.splits.classes(self.role)
         return Trained(self.blueprint, parts, classes, state["weights"], state["private"])
+
+
+def fit_normalisation(model: SplitModel, data: Images) -> None:
+    normalise = next(layer for layer in model.modules() if isinstance(layer, Normalize))
+    normalise.fit(data[:NORMALISATION_IMAGES].floats())
 
 
 def _state(model: SplitModel, hooks: Hooks) -> ModelState:

@@ -31,6 +31,8 @@ class Column:
     """Whether rows give its interval over seeds even where it does not rank."""
     best_of: str | None = None
     """Makes this the least private value of that score under any attack."""
+    pooled: bool = False
+    """Makes this the mean over every attack's matches that have it."""
     version: str = ""
     """Of a plugin's code. Values that another version measured are left out."""
 

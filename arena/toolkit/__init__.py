@@ -3,6 +3,7 @@
 from arena.contracts.model import evaluating
 from arena.contracts.views import Prior, Target
 from arena.scoring.pixels import mse, ssim
+from arena.toolkit.critic import Critic
 from arena.toolkit.decoder_training import train_decoder
 from arena.toolkit.descent import descend, mismatch, total_variation
 from arena.toolkit.gan import Discriminator, Generator, gan_optimizers
@@ -14,19 +15,25 @@ from arena.toolkit.latent_search import (
     search_distributions,
     search_points,
 )
+from arena.toolkit.mimicry import Mimic
 from arena.toolkit.muon import Muon
+from arena.toolkit.stand_in import StandIn, adam, forged_gradient, take_step
 from arena.training.augment import augment
 from arena.training.deployment import batch_size, in_batches
 from arena.training.recipe import decay
 
 __all__ = [
+    "Critic",
     "Discriminator",
     "Generator",
     "Inverter",
     "Level",
+    "Mimic",
     "Muon",
     "Prior",
+    "StandIn",
     "Target",
+    "adam",
     "as_map",
     "augment",
     "batch_size",
@@ -35,6 +42,7 @@ __all__ = [
     "decay",
     "descend",
     "evaluating",
+    "forged_gradient",
     "gan_optimizers",
     "in_batches",
     "mismatch",
@@ -42,6 +50,7 @@ __all__ = [
     "search_distributions",
     "search_points",
     "ssim",
+    "take_step",
     "total_variation",
     "train_decoder",
     "train_inverter",

@@ -4,9 +4,11 @@ from arena.contracts.attack import Attack
 from arena.plugins.annotations import view_among
 from arena.tracks.activations.track import ActivationTrack
 from arena.tracks.classes.track import ClassTrack
+from arena.tracks.forged.track import ForgedTrack
 from arena.tracks.track import Track
+from arena.tracks.watched.track import WatchedTrack
 
-TRACKS: list[Track] = [ActivationTrack(), ClassTrack()]
+TRACKS: list[Track] = [ActivationTrack(), ClassTrack(), WatchedTrack(), ForgedTrack()]
 GUIDE = TRACKS[0]
 """Tries the settings of a tuned defense, which then plays every track at the one chosen."""
 

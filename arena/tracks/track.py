@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from arena.contracts.attack import Attack
+from arena.contracts.defense import Defense, is_detector
 from arena.errors import require
 from arena.plugins.entrants import Entrant
 from arena.stages.graph import Graph, Pairing, Setting
@@ -36,6 +37,10 @@ class Track:
 
     def check(self, setting: Setting, attacks: Sequence[Entrant[Attack]]) -> None:
         """Refuse attacks that this protocol cannot serve."""
+
+    def bypasses(self, part: Defense) -> bool:
+        """Whether this part of a defense can do nothing against its attacker."""
+        return is_detector(part)
 
     def pairings(self, graph: Graph, attacks: Sequence[Entrant[Attack]]) -> Iterable[Pairing]:
         """The matches of one defense and seed, given only what `graph.values` tells."""

@@ -4,24 +4,28 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from arena.contracts.context import Context
-from arena.contracts.defense import Phase, Step
+from arena.contracts.defense import Judgement, Phase, Reply, Step
 from arena.contracts.images import Images
 from arena.contracts.model import SplitModel
+from arena.contracts.servers import Turn
 from arena.errors import Diverged
 from arena.training import shards
 from arena.training.augment import augment
 from arena.training.hooks import Hooks
 from arena.training.recipe import Recipe, decay, defense_context
+from arena.training.server import Server, precision
 
 DIVERGED_LOSS = 1000.0
+ALARM = "alarm_step"
+"""The curve that gets one point if a detector stops the training."""
 
 
 @dataclass
@@ -61,6 +65,7 @@ class Federation:
         self.shards = shards.deal(data.labels, phase.clients, recipe.class_share)
         self.rounds = math.ceil(max(map(len, self.shards)) / recipe.batch_size)
         self.logged: dict[str, list[Tensor | float]] = defaultdict(list)
+        self.server, self.alarm = Server(model, recipe), 0
         server = nn.ModuleList([model.server, model.neck, model.classifier])
         self.server_optimizer = self._optimizer(server)
         shared = {id(part): part for part in (*server.modules(), *server.parameters())}
@@ -81,9 +86,8 @@ class Federation:
     def _optimizer(self, module: nn.Module) -> torch.optim.Optimizer:
         # A group, because a client without weights is fine but an empty list is refused.
         groups = [{"params": list(module.parameters())}]
-        return torch.optim.SGD(
-            groups, 0.0, self.recipe.momentum, weight_decay=self.recipe.weight_decay
-        )
+        momentum, decay_, fused = self.recipe.momentum, self.recipe.weight_decay, self.recipe.fused
+        return torch.optim.SGD(groups, 0.0, momentum, weight_decay=decay_, fused=fused or None)
 
     def _log(self, name: str, value: Tensor | float) -> None:
         self.logged[name].append(value.detach() if isinstance(value, Tensor) else value)
@@ -91,16 +95,22 @@ class Federation:
     def epochs(self, **also_keep: Any) -> Iterator[int]:
         """Train, and yield the number of each epoch (from 1) once the clients are averaged."""
         state = [[c.model.client, c.optimizer, c.hooks.private_state()] for c in self.clients]
-        for epoch in self.ctx.repeat(
+        loop = self.ctx.repeat(
             self.phase.epochs,
             model=self.clients[0].model,
             optimizer=self.server_optimizer,
             clients=state,
+            server=self.server.state(),
             **also_keep,
-        ):
-            self._train_epoch(epoch)
-            self._close_epoch(epoch + 1)
-            yield epoch + 1
+        )
+        with closing(loop):  # type: ignore[type-var]
+            for epoch in loop:
+                self._train_epoch(epoch)
+                self._close_epoch(epoch + 1)
+                yield epoch + 1
+                if self.alarm:
+                    self.ctx.log(ALARM, self.alarm)
+                    return
 
     def _train_epoch(self, epoch: int) -> None:
         drawn = self.shards
@@ -113,8 +123,10 @@ class Federation:
             done = epoch * self.rounds + index
             progress = done / (self.phase.epochs * self.rounds)
             rate = min(1.0, (done + 1) / self.rounds) * decay(progress)
-            for client, schedule in zip(self.clients, schedules, strict=True):
-                self._turn(client, self.data[schedule[index]], rate, progress)
+            for seat, schedule in enumerate(schedules):
+                if self._turn(seat, self.data[schedule[index]], rate, progress) == "stop":
+                    self.alarm = done * len(self.clients) + seat + 1
+                    return
             if self.recipe.average == "round" or index == self.rounds - 1:
                 average([c.model.client for c in self.clients], [len(shard) for shard in drawn])
 
@@ -125,26 +137,35 @@ class Federation:
         batches = shards.poisson_batches(shard, self.rounds)
         return torch.split(torch.cat(batches).to(self.ctx.device), list(map(len, batches)))
 
-    def _turn(self, client: Client, batch: Images, rate: float, progress: float) -> None:
+    def _turn(self, seat: int, batch: Images, rate: float, progress: float) -> Judgement:
+        client, hooks = self.clients[seat], self.clients[seat].hooks
         # An empty draw still takes its step, as privacy accounting assumes, but with no loss.
         if empty := len(batch) == 0:
             batch = Images(torch.zeros_like(self.data.pixels[:2]), self.data.labels.new_zeros(2))
         x, y = augment(batch.floats(), self.recipe.augment), batch.labels
-        z = client.hooks.release(client.model.client(x), x, training=True)
-        client.hooks.update(x, z)
-        features, logits = client.model.finish(z)
-        task = F.cross_entropy(logits, y, reduction="none")
+        with precision(self.recipe, x):
+            z = client.model.client(x)
+        z = hooks.release(z.float(), x, training=True)
+        hooks.update(x, z)
+        # On other data the client trains by herself, and has no server to suspect.
+        wary = self.phase.data == "private" and bool(hooks.having("judge_gradient"))
+        sent, labels = (_observed(z), hooks.labels_to_send(y)) if wary else (z, y)
+        answer = self.server.turn(Turn(z=sent, y=labels, client=seat, progress=progress))
+        features, logits = answer.features, answer.logits
         step = Step(x=x, y=y, z=z.contiguous(), features=features, logits=logits, progress=progress)
-        losses = task + client.hooks.loss(step)
+        losses = answer.losses + hooks.loss(step)
         client.model.zero_grad()
-        client.hooks.backward(0 * losses if empty else losses, client.model)
-        for optimizer, lr in (
-            (self.server_optimizer, self.phase.server_lr),
-            (client.optimizer, self.phase.client_lr),
-        ):
+        hooks.backward(0 * losses if empty else losses, client.model)
+        judgement: Judgement = "step"
+        if wary and not empty:
+            judgement = hooks.judge(_reply(client, sent, labels), faked=not torch.equal(labels, y))
+        steps = [(self.server_optimizer, self.phase.server_lr)]
+        steps += [(client.optimizer, self.phase.client_lr)] * (judgement == "step")
+        for optimizer, lr in steps:
             optimizer.param_groups[0]["lr"] = lr * rate
             optimizer.step()
-        self._log("loss", task.mean())
+        self._log("loss", answer.task.mean())
+        return judgement
 
     def _close_epoch(self, epoch: int) -> None:
         means = {name: float(sum(values)) / len(values) for name, values in self.logged.items()}
@@ -157,3 +178,17 @@ class Federation:
                 f"Training diverged in epoch {epoch} (loss {means['loss']:.3g}); "
                 "lower training.lr or the defense's strength"
             )
+
+
+def _observed(z: Tensor) -> Tensor:
+    """The same values, which keep the gradient that the server alone sends back."""
+    sent = z.view_as(z) if z.requires_grad else z.detach().requires_grad_()
+    sent.retain_grad()
+    return sent
+
+
+def _reply(client: Client, sent: Tensor, labels: Tensor) -> Reply:
+    gradient = torch.zeros_like(sent) if sent.grad is None else sent.grad
+    learning = (w.grad for w in client.model.client.parameters() if w.grad is not None)
+    first = next(learning, gradient.mean(0))  # A frozen client has only the gradient at the cut.
+    return Reply(y=labels, gradient=gradient, first_layer=first.detach().flatten().clone())

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arena.contracts.defense import Defense, DefenseContext, Step, overrides
+from arena.contracts.defense import Defense, DefenseContext, Judgement, Reply, Step, overrides
 from arena.contracts.model import SplitModel
 from arena.errors import Diverged, StageError, location
+
+_JUDGEMENTS: tuple[Judgement, ...] = ("step", "skip", "stop")
 
 
 def _is_finite(values: Tensor) -> bool:
@@ -58,9 +60,30 @@ class Hooks:
     def backward(self, losses: Tensor, model: SplitModel) -> None:
         (self.having("backward") or [Defense()])[0].backward(losses, model)
 
+    def labels_to_send(self, y: Tensor) -> Tensor:
+        for part in self.having("labels_to_send"):
+            sent = part.labels_to_send(y.clone())
+            if not isinstance(sent, Tensor) or (sent.shape, sent.dtype) != (y.shape, y.dtype):
+                raise StageError(f"{location(part.labels_to_send)}: return a tensor like y")
+            y = sent
+        return y
+
+    def judge(self, reply: Reply, faked: bool) -> Judgement:
+        """The most cautious answer. Labels that one detector `faked` would mislead the others."""
+        answers: list[Judgement] = ["step"]
+        for part in self.having("judge_gradient"):
+            if not faked or overrides(part, "labels_to_send"):
+                answers.append(part.judge_gradient(reply))
+            if answers[-1] not in _JUDGEMENTS:
+                raise StageError(
+                    f"{location(part.judge_gradient)}: judge_gradient() returned {answers[-1]!r}; "
+                    'return "step", "skip" or "stop"'
+                )
+        return max(answers, key=_JUDGEMENTS.index)
+
     def guarantee(self) -> str | None:
         """A part's proof is void if another also learnt from the images, in ways it cannot know."""
-        learners = self.having("update", "loss", "backward")
+        learners = self.having("update", "loss", "backward", "labels_to_send", "judge_gradient")
         learners += [part for part in self.having("release") if part.in_training]
         alone = [part for part in self.parts if all(other is part for other in learners)]
         return "; ".join(str(text) for part in alone if (text := part.guarantee())) or None

@@ -28,8 +28,8 @@ DISGUISED_RATIO = 4.0
 FLAGS = {
     "disguised": f"the plain MSE is over {DISGUISED_RATIO:g} times the aligned one, so the defense "
     "mostly mirrors, moves or recolours the images, or hides only a few of them",
-    "bypassed": "the attacker avoids a perturbation that is added only after training, so the "
-    "result without it is reused",
+    "bypassed": "the defense, or a part of it, can do nothing against this attacker, as with noise "
+    "that is added only after training or a detector of forged gradients",
     "secret": "the defense rests on a fixed secret, and is scored as if the attacker had learnt it",
 }
 

@@ -35,8 +35,8 @@ FLAGS = {
     "to them; read the strict score, and look at the pictures",
     "weak_evaluator": f"the evaluator is under {LEAST_EVALUATOR_ACCURACY:.0%} accurate on real "
     "images, too weak to judge; train it longer, or name a pretrained one",
-    "bypassed": "the attacker avoids a perturbation that is added only after training, so the "
-    "result without it is reused",
+    "bypassed": "the defense, or a part of it, can do nothing against this attacker, as with noise "
+    "that is added only after training or a detector of forged gradients",
     "labels_only": "the strongest attack saw only labels, so any white-box ones were too weak, or "
     "met masked gradients",
     "secret": "the model needs a fixed secret, and is scored as if the attacker had learnt it",

@@ -1,0 +1,58 @@
+"""The forged track."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from arena.contracts.attack import Attack
+from arena.contracts.defense import overrides, parts
+from arena.contracts.servers import Forger, ForgeView
+from arena.plugins.entrants import Entrant
+from arena.stages.graph import Graph, Pairing, Setting
+from arena.store.sheets import Column, Note, Sheet
+from arena.tracks.activations.stages import Measure
+from arena.tracks.forged.stages import Forge, MeasureAlarms
+from arena.tracks.seating import SeatedTrack
+
+FIRST_HONEST_SEED = 1_000_000
+_ALARMS = [
+    Column(name="caught", heading="Caught", private="higher"),
+    Column(name="alarm_step", heading="Alarm step", private="lower", digits=0),
+    Column(name="mse_at_alarm", heading="MSE at alarm", private="higher", digits=4),
+    Column(name="false_alarms", heading="False alarms", private="lower"),
+]
+_NOTES = [
+    "A forger does not train the task, so accuracy means little here. Each row shows the accuracy, "
+    "and pays the price, of its honest training.",
+    "A detector's alarm stops the training, and its row scores what had leaked by then. Caught is "
+    "the share of all its matches, and the alarm's step and MSE are means over those caught. False "
+    "alarms are counted on honest trainings with other seeds.",
+]
+
+
+class ForgedTrack(SeatedTrack):
+    name, views, contract = "forged", (ForgeView,), Forger
+    title = "Reconstructing images by forging the gradients"
+
+    def sheet(self, setting: Setting) -> Sheet:
+        sheet = super().sheet(setting)
+        alarms = [replace(column, shown="if_known", pooled=True) for column in _ALARMS]
+        notes = [*map(Note, _NOTES), *sheet.notes]
+        return replace(sheet, columns=[*sheet.columns, *alarms], notes=notes)
+
+    def rules(self, setting: Setting) -> dict[str, Any]:
+        return setting.protocol.forged.model_dump(exclude_defaults=True)
+
+    def pairings(self, graph: Graph, attacks: Sequence[Entrant[Attack]]) -> Iterator[Pairing]:
+        detects = any(overrides(part, "judge_gradient") for part in parts(graph.defense.plugin))
+        runs = graph.setting.protocol.forged.honest_runs * detects
+        seeds = range(FIRST_HONEST_SEED, FIRST_HONEST_SEED + runs)
+        honest = [replace(graph, seed=seed).train() for seed in seeds]
+        for attack in attacks:
+            name = f"score {attack.label} against {graph.defense.label}"
+            fields = self.attempt(graph, Forge, attack)
+            if detects:
+                stage: Measure = graph.add(MeasureAlarms, name, honest=honest, **fields)
+            else:
+                stage = graph.add(Measure, name, **fields)
+            yield Pairing(attack=attack, stage=stage)

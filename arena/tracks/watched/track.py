@@ -1,0 +1,59 @@
+"""The watched track."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from arena.contracts.attack import Attack
+from arena.contracts.defense import Defense, is_detector
+from arena.contracts.servers import ServerView, Turn, Watcher, WatchView
+from arena.plugins.entrants import Entrant
+from arena.stages.graph import Graph, Pairing
+from arena.tracks.activations.stages import Measure
+from arena.tracks.seating import Seat, Seated, SeatedTrack
+from arena.training.server import Answer
+
+
+class Watching(Seat):
+    """The watcher only ever gets a copy of the server, so it cannot touch the real one."""
+
+    is_current = False
+
+    def view(self, common: ServerView) -> WatchView:
+        self.is_current = False
+        return WatchView(**vars(common), server=self._logits)
+
+    def _logits(self, z: Tensor) -> Tensor:
+        if not self.is_current:
+            for name in ("server", "neck", "classifier"):
+                weights = self.model.get_submodule(name).state_dict()
+                self.spare.get_submodule(name).eval().requires_grad_(False).load_state_dict(weights)
+            self.is_current = True
+        return self.spare.finish(z)[1]
+
+    def turn(self, turn: Turn) -> Answer:
+        self.is_current = False
+        with self.attacking(turn) as seen:
+            self.attack.watch(seen)
+        return super().turn(turn)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Watch(Seated):
+    name = "Watch"
+    seat = Watching
+
+
+class WatchedTrack(SeatedTrack):
+    name, views, contract = "watched", (WatchView,), Watcher
+    title = "Reconstructing images by watching the training"
+
+    def bypasses(self, part: Defense) -> bool:
+        return is_detector(part) or super().bypasses(part)
+
+    def pairings(self, graph: Graph, attacks: Sequence[Entrant[Attack]]) -> Iterator[Pairing]:
+        for attack in attacks:
+            name = f"score {attack.label} against {graph.defense.label}"
+            stage = graph.add(Measure, name, **self.attempt(graph, Watch, attack))
+            yield Pairing(attack=attack, stage=stage)
