@@ -102,10 +102,10 @@ def test_clutter_and_wrappers_change_nothing_and_other_files_are_named(capsys):
         (messy / junk).parent.mkdir(parents=True, exist_ok=True)
         (messy / junk).write_bytes(b"junk")
     assert_same(read("zip é"), clean)
-    assert capsys.readouterr().err == ""
+    assert set(capsys.readouterr().err.splitlines()) == {clean.summary()}
     (messy / "b" / "phone.heic").write_bytes(b"junk")
     assert_same(read(messy), clean)
-    assert "phone.heic" in capsys.readouterr().err
+    assert "phone.heic. Convert such images" in capsys.readouterr().err
 
 
 def test_accents_read_alike_from_any_file_system():
@@ -155,7 +155,7 @@ def test_limits_are_refused_before_decoding():
     (folder("photos") / "a" / "vast.pgm").write_bytes(b"P5 13000 13000 255 ")
     with pytest.raises(InputError, match=r"vast\.pgm.*150,000,000 pixels"):
         read("photos")
-    with pytest.raises(InputError, match="the limit is 16 GiB"):
+    with pytest.raises(InputError, match=r"19\.5 GiB; the limit is .* GiB.*data\.size"):
         read({"images": np.zeros((20_000, 8, 8), np.uint8)}, size=1024)
 
 

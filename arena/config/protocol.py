@@ -21,6 +21,7 @@ class Section(BaseModel):
 class DataSection(Section):
     name: str = "digits"
     root: str = "~/.cache/inversion-arena"
+    folders: Literal["auto", "classes", "splits"] = "auto"
     size: Annotated[int, Field(ge=4, le=1024)] | None = None
     channels: Count | None = None
     limit: Count | None = None

@@ -1,16 +1,15 @@
 """A data set as it was read, before its images are given their roles."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_low
 
 from torch import Tensor
 
-from arena.contracts.images import Images, Shape
-from arena.errors import require
+from arena.contracts.images import Images
+from arena.notices import examples
 
-MAX_BYTES = 16 * 2**30
+UNLABELLED = "unlabelled"
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,25 @@ class Collection:
     class_names: tuple[str, ...]
     held_out: Tensor
     """Marks the images of the data set's own test part."""
+    dealt: bool = False
+    """Whether the images were picked by a limit, and so are in their shuffled order already."""
+
+    def summary(self) -> str:
+        """One short line, by which a user sees whether her data was understood."""
+        found = f"Found {len(self.images):,} images of {'×'.join(map(str, self.images.shape))}"
+        if tested := int(self.held_out.sum()):
+            found += f", {tested:,} of them for testing,"
+        if self.class_names == (UNLABELLED,):
+            marks = self.images.attributes
+            attributes = "" if marks is None else f" and {marks.shape[1]:,} attributes"
+            return f"{found} with no classes{attributes}"
+        counts = self.images.labels.bincount(minlength=len(self.class_names)).tolist()
+        classes = [
+            f"{' '.join(name.split()):.24} ({count:,})"
+            for name, count in zip(self.class_names, counts, strict=True)
+        ]
+        plural = "es" * (len(classes) > 1)
+        return f"{found} in {len(classes):,} class{plural}: {examples(classes)}"
 
 
 @dataclass(frozen=True)
@@ -39,12 +57,3 @@ class Geometry:
             return sizes[0]
         side = self.size or min(self.largest_chosen, median_low(map(min, sizes)))
         return side, side
-
-
-def require_room(count: int, shape: Shape) -> None:
-    size = count * math.prod(shape)
-    require(
-        size <= MAX_BYTES,
-        f"{count:,} images of {'×'.join(map(str, shape))} need {size / 2**30:.1f} GiB; "
-        f"the limit is {MAX_BYTES // 2**30} GiB. Choose a smaller size or fewer images",
-    )

@@ -2,35 +2,67 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
-from arena.contracts.images import Images
-from arena.data.collection import Collection, Geometry, require_room
+from arena.data.collection import Collection, Geometry
+from arena.data.depth import Depth
 from arena.data.folders import Listing
-from arena.data.pixels import GREY_MODES, fit_planes, flatten_picture, planes_of, with_channels
+from arena.data.labels import Labels
+from arena.data.pixels import GREY_MODES, fit_planes, picture_planes, with_channels
+from arena.data.room import Limit, affordable
+from arena.data.walking import FORMATS
 from arena.errors import require
 from arena.hashing import checksum, digest
 from arena.notices import counted, examples, notice
 from arena.store.atomic import replacing
 
 MAX_PIXELS = 150_000_000
-DECODER_VERSION = 1
-_FORMATS = ("PNG", "JPEG", "PPM", "BMP", "TIFF", "WEBP", "GIF")
+DECODER_VERSION = 2
 T = TypeVar("T")
 
 
-def read_listing(listing: Listing, geometry: Geometry, cache: Path | None) -> Collection:
-    pixels = _decode(listing, geometry) if cache is None else _cached(listing, geometry, cache)
-    images = Images(pixels, torch.tensor(listing.labels), listing.attributes)
-    return Collection(images, listing.class_names, torch.tensor(listing.held_out))
+def read_listing(
+    listing: Listing, geometry: Geometry, cache: Path | None, limit: Limit | None = None
+) -> Collection:
+    whole = Labels(
+        rows=torch.arange(len(listing.files)),
+        indices=torch.tensor(listing.labels),
+        class_names=listing.class_names,
+        held_out=torch.tensor(listing.held_out),
+        attributes=listing.attributes,
+    )
+    if cache is None:
+        labels, pixels, _ = _decode(listing, whole, geometry, limit)
+        return labels.on(pixels)
+    # One file per folder and geometry, so an edited folder replaces its copy.
+    path = cache / f"{digest(str(listing.files[0].parent), vars(geometry))}.safetensors"
+    stamps = list(map(_stamp, listing.files))
+
+    def seal(labels: Labels, pixels: Tensor) -> str:
+        content = labels.rows.tolist(), pixels.shape, checksum(pixels.numpy().data)
+        return digest(DECODER_VERSION, listing.crop, stamps, content)
+
+    with suppress(OSError, ValueError, SafetensorError), safe_open(path, "pt") as stored:
+        (name,) = stored.keys()
+        pixels = stored.get_tensor(name)
+        labels = whole.dealt_as(limit(whole)) if limit and len(pixels) < len(whole) else whole
+        if name == seal(labels, pixels):
+            for remark in (stored.metadata() or {}).values():
+                notice(remark)
+            return labels.on(pixels)
+    labels, pixels, remark = _decode(listing, whole, geometry, limit)
+    with replacing(path) as draft:
+        save_file({seal(labels, pixels): pixels}, draft, {"depth": remark} if remark else None)
+    return labels.on(pixels)
 
 
 def _stamp(file: Path) -> tuple[str, int, int, int]:
@@ -39,37 +71,17 @@ def _stamp(file: Path) -> tuple[str, int, int, int]:
     return str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _cached(listing: Listing, geometry: Geometry, cache: Path) -> Tensor:
-    # One file per folder and geometry, so an edited folder replaces its copy.
-    path = cache / f"{digest(str(listing.files[0].parent), vars(geometry))}.safetensors"
-    stamps = digest(DECODER_VERSION, listing.crop, list(map(_stamp, listing.files)))
-
-    def seal(pixels: Tensor) -> str:
-        return digest(stamps, pixels.shape, checksum(pixels.numpy().data))
-
-    try:
-        ((name, pixels),) = load_file(path).items()
-        if name == seal(pixels):
-            return pixels
-    except (OSError, SafetensorError):
-        pass
-    pixels = _decode(listing, geometry)
-    with replacing(path) as draft:
-        save_file({seal(pixels): pixels}, draft)
-    return pixels
-
-
 def _each(files: list[Path], read: Callable[[Image.Image], T], activity: str) -> Iterator[T]:
     """Read every file, and name all that cannot be read rather than only the first."""
     faults = []
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         for file in counted(files, len(files), activity):
             try:
-                with Image.open(file, formats=_FORMATS) as picture:
+                with Image.open(file, formats=FORMATS) as picture:
                     yield read(picture)
             except UnidentifiedImageError:
                 faults.append(f"{file} (damaged, or not an image)")
-            except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            except Exception as error:  # Pillow's decoders raise all kinds on damaged files.
                 faults.append(f"{file} ({error})")
     require(not faults, f"Cannot read these images: {examples(faults)}")
 
@@ -86,26 +98,38 @@ def _header(picture: Image.Image) -> tuple[tuple[int, int], bool]:
     return (width, height) if turned else (height, width), picture.mode in GREY_MODES
 
 
-def _decode(listing: Listing, geometry: Geometry) -> Tensor:
-    count, crop = len(listing.files), listing.crop
-    if geometry.size:
-        require_room(count, (geometry.channels or 1, geometry.size, geometry.size))
-    headers = list(_each(listing.files, _header, "Checking images"))
+def _decode(
+    listing: Listing, labels: Labels, geometry: Geometry, limit: Limit | None
+) -> tuple[Labels, Tensor, str]:
+    """The images that there is room for, and what was said about their depth."""
+
+    def files() -> list[Path]:
+        return [listing.files[row] for row in labels.rows.tolist()]
+
+    crop = listing.crop
+    if geometry.size or geometry.exact:  # Then no file need be opened to see that it is too much.
+        labels = affordable(labels, (geometry.channels or 1, *geometry.size_for([])), limit)
+    headers = list(_each(files(), _header, "Checking images"))
     sizes = [(crop, crop)] if crop else [size for size, _ in headers]
     size = geometry.size_for(sizes)
     channels = 1 if geometry.channels == 1 or all(grey for _, grey in headers) else 3
-    require_room(count, (geometry.channels or channels, *size))
+    labels = affordable(labels, (geometry.channels or channels, *size), limit)
     if geometry.size is None and set(sizes) != {size}:
         notice(f"Scaling and centre-cropping the images to {size[0]}×{size[1]}")
+    depth, pixels = Depth(), np.empty((len(labels), channels, *size), np.uint8)
 
     def decode(picture: Image.Image) -> np.ndarray:
-        planes = planes_of(flatten_picture(picture, channels))
+        planes = picture_planes(picture, channels, depth)
         if crop:
             top, left = (max(0, side - crop) // 2 for side in planes.shape[1:])
             planes = planes[:, top : top + crop, left : left + crop]
         return fit_planes(planes, size)
 
-    pixels = np.empty((count, channels, *size), np.uint8)
-    for index, image in enumerate(_each(listing.files, decode, "Decoding images")):
-        pixels[index] = image
-    return with_channels(torch.from_numpy(pixels), geometry.channels)
+    def decode_all() -> None:
+        for index, image in enumerate(_each(files(), decode, "Decoding images")):
+            pixels[index] = image
+
+    decode_all()
+    if remark := depth.settle():
+        decode_all()
+    return labels, with_channels(torch.from_numpy(pixels), geometry.channels), remark

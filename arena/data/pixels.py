@@ -1,49 +1,69 @@
 """Bringing any picture to 8-bit channels of one size."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from arena.errors import require
+from arena.data.depth import Depth
+from arena.errors import InputError, require
+from arena.notices import counted
 
 GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 
 
-def to_uint8(values: np.ndarray) -> np.ndarray:
-    """Bytes stay, 16 bits are scaled down, and floats are read as [0, 1]."""
-    if values.dtype == np.uint8:
-        return values
-    require(values.dtype.kind in "buif", f"pixels must be numbers, not {values.dtype}")
-    low, high = values.min(), values.max()
-    if values.dtype.kind == "u" and values.dtype.itemsize == 2:
-        top = 65535
-    elif values.dtype.kind in "ui" or (high > 1 and np.array_equal(values, values.round())):
-        top = 255
-    else:
-        top = 1
-    require(
-        bool(low >= 0 and high <= top),
-        f"pixels run from {low:.4g} to {high:.4g}; give whole numbers from 0 to 255 or floats "
-        "from 0 to 1, without normalisation",
-    )
-    scaled: np.ndarray = np.rint(values * np.float32(255 / top)).astype(np.uint8)
-    return scaled
-
-
-def flatten_picture(picture: Image.Image, channels: int) -> Image.Image:
-    """Upright, opaque on white, and grey or RGB."""
+def picture_planes(picture: Image.Image, channels: int, depth: Depth) -> np.ndarray:
+    """C×H×W bytes: upright, opaque on white, and grey or RGB."""
     picture = ImageOps.exif_transpose(picture)
     if picture.mode.startswith(("I", "F")):
         values = np.asarray(picture)
         if picture.mode == "I":  # Pillow's mode for 16-bit PGM.
             require(bool(values.min() >= 0 and values.max() < 2**16), "it has over 16 bits")
             values = values.astype(np.uint16)
-        picture = Image.fromarray(to_uint8(values))
+        return depth.to_bytes(values)[None].repeat(1 if channels == 1 else 3, axis=0)
     if picture.has_transparency_data:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    return picture.convert("L" if channels == 1 else "RGB")
+    values = np.asarray(picture.convert("L" if channels == 1 else "RGB"))
+    return depth.to_bytes(np.atleast_3d(values).transpose(2, 0, 1))
+
+
+def stack_planes(stack: np.ndarray) -> np.ndarray:
+    """N×C×H×W from that, N×H×W or N×H×W×C: the channel axis is the shorter end."""
+    shape = stack.shape[1:]
+    require(stack.size > 0, "there is no pixel")
+    if len(shape) == 3:
+        require(
+            shape[0] != shape[2] or shape[0] == 1,
+            f"an image of shape {shape} may have its channels first or last; give N×H×W×C with "
+            "1 or 3 channels",
+        )
+        stack = stack if shape[0] <= shape[2] else stack.transpose(0, 3, 1, 2)
+    elif len(shape) == 2:
+        stack = stack[:, None]
+    # A side as short as a channel axis, beside a far longer one, is a flattened image.
+    short, long = sorted(stack.shape[2:]) if len(shape) in (2, 3) else (1, 1)
+    if short == 1 or (short <= 4 and long >= 16 * short):
+        side = math.isqrt(max(shape, default=0))
+        sides = f"{side}, {side}" if side > 1 and side**2 == math.prod(shape) else "height, width"
+        raise InputError(
+            f"an image has shape {shape}, not a height and a width; reshape the images, as with "
+            f"images.reshape(-1, {sides}), adding an axis for any channels"
+        )
+    return stack
+
+
+def as_array(value: Any) -> np.ndarray:
+    try:
+        if isinstance(value, Tensor):  # numpy has no bfloat16.
+            return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"cannot make one array of a {type(value).__name__}: {error}") from error
 
 
 def fit_planes(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
@@ -54,8 +74,11 @@ def fit_planes(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return np.array([ImageOps.fit(p, size[::-1], Image.Resampling.BILINEAR) for p in planes])
 
 
-def planes_of(picture: Image.Image) -> np.ndarray:
-    return np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)
+def fit_all(images: Sequence[np.ndarray], size: tuple[int, int], channels: int | None) -> Tensor:
+    pixels = np.empty((len(images), len(images[0]), *size), np.uint8)
+    for index, image in enumerate(counted(images, len(images), "Scaling images")):
+        pixels[index] = fit_planes(image, size)
+    return with_channels(torch.from_numpy(pixels), channels)
 
 
 def with_channels(pixels: Tensor, channels: int | None) -> Tensor:

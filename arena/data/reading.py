@@ -1,21 +1,23 @@
 """One door for every way of naming images."""
 
 import sys
-from collections.abc import Mapping
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-
 from arena.contracts.dataset import Dataset
-from arena.data.arrays import read_arrays, read_datasets, read_npz
+from arena.data.advice import cures
+from arena.data.arrays import read_arrays
+from arena.data.bundles import from_npz, from_python
 from arena.data.collection import Collection, Geometry
+from arena.data.datasets import read_datasets
 from arena.data.decoding import read_listing
 from arena.data.folders import Listing, list_folder
+from arena.data.layout import TopFolders
+from arena.data.room import Limit
 from arena.errors import InputError, explain, require, unknown
+from arena.notices import notice
 from arena.plugins.registry import registered
 from arena.seeding import stream
 
@@ -33,37 +35,36 @@ class Reader:
     geometry: Geometry
     root: Path = Path(DEFAULT_ROOT)
     cache: Path | None = None
+    folders: TopFolders = "auto"
+    limit: Limit | None = None
 
     def read(self, source: Any, labelled: bool = True) -> Collection:
+        """Unless `labelled`, images need no class, and several labels each become attributes."""
+        found = self._read(source, labelled)
+        notice(found.summary())
+        return found
+
+    def _read(self, source: Any, labelled: bool) -> Collection:
         named = registered(Dataset)
         if isinstance(source, str) and source in named:
             source = named[source]()
         if isinstance(source, Dataset):
             source = self._load(source)
         if isinstance(source, str | Path):
-            path = Path(source).expanduser()
-            if not path.exists():
-                raise unknown("data set or path", str(source), named)
-            if not path.is_dir():
-                require(path.suffix.lower() == ".npz", f"{path} is neither a folder nor .npz")
-                return read_npz(path, self.geometry)
-            source = list_folder(path.resolve(), labelled)
+            path = _existing(source)
+            if path.is_dir():
+                output = self.cache and self.cache.parent
+                source = list_folder(path.resolve(), labelled, self.folders, output)
+            else:
+                try:
+                    return read_arrays(from_npz(path), self.geometry, labelled, self.limit)
+                except InputError as error:
+                    raise InputError(f"Cannot use {path}: {error}") from error
         if isinstance(source, Listing):
-            return read_listing(source, self.geometry, self.cache)
-        if isinstance(source, np.ndarray | Tensor):
-            source = (source,)
-        if isinstance(source, tuple) and isinstance(source[0], np.ndarray | Tensor):
-            source = dict(zip(("images", "labels"), source, strict=False))
-        if isinstance(source, Mapping):
-            return read_arrays(source, self.geometry)
-        divisions = source if isinstance(source, tuple) else (source,)
-        require(
-            all(hasattr(part, "__len__") and hasattr(part, "__getitem__") for part in divisions),
-            f"Cannot read images from a {type(source).__name__}; give a name, a path, arrays "
-            "or a torch Dataset with a length",
-        )
-        with stream("data"):  # Random transforms must not make each run a new data set.
-            return read_datasets(divisions, self.geometry)
+            return read_listing(source, self.geometry, self.cache, self.limit)
+        if (arrays := from_python(source)) is not None:
+            return read_arrays(arrays, self.geometry, labelled, self.limit)
+        return read_datasets(source, self.geometry, labelled, self.limit)
 
     def _load(self, dataset: Dataset) -> Any:
         try:
@@ -73,3 +74,19 @@ class Reader:
             raise
         except Exception as error:
             raise InputError(f"Cannot load the data set: {explain(error)}") from error
+
+
+def _existing(source: str | Path) -> Path:
+    """A folder or an `.npz` file."""
+    try:
+        path = Path(source).expanduser()
+        exists = path.exists()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(f"Cannot read {source}: {error}") from error
+    if not exists:
+        raise unknown("data set or path", str(source), registered(Dataset))
+    require(
+        path.is_dir() or (path.is_file() and path.suffix.lower() == ".npz"),
+        f"{path} is neither a folder nor .npz{cures([path])}",
+    )
+    return path

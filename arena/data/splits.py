@@ -10,9 +10,10 @@ from torch import Tensor
 
 from arena.contracts.images import Images
 from arena.data.collection import Collection
+from arena.data.labels import Labels
 from arena.errors import require, unknown
 from arena.hashing import checksum, digest
-from arena.notices import examples
+from arena.notices import examples, notice
 from arena.seeding import generator
 
 Amount = int | float
@@ -64,6 +65,16 @@ def _evenly_shuffled(index: Tensor, labels: Tensor, seed: int) -> Tensor:
     return index[(rank.double() / counts[own]).argsort(stable=True)]
 
 
+def within_limit(labels: Labels, groups: Sequence[Sequence[int]], limit: int, seed: int) -> Tensor:
+    """The images that `divide` keeps of each group of classes if none is a copy, in its order."""
+    members = [
+        (torch.isin(labels.indices, torch.tensor(group)) & part).nonzero()[:, 0]
+        for group in groups
+        for part in (~labels.held_out, labels.held_out)
+    ]
+    return torch.cat([_evenly_shuffled(index, labels.indices, seed)[:limit] for index in members])
+
+
 def divide(
     collection: Collection,
     main: str,
@@ -84,9 +95,13 @@ def divide(
         moved = {role: pools[0][2].pop(role) for role in from_test}
         pools[0][2].pop("test", None)
         pools.append(("test", distinct & collection.held_out, moved))
+        _name_copied_tests(collection.held_out, first)
     chosen: dict[str, Tensor] = {}
     for rest, members, wanted in pools:
-        order = _evenly_shuffled(members.nonzero()[:, 0], images.labels, seed)[:limit]
+        order = members.nonzero()[:, 0]
+        if not collection.dealt:
+            order = _evenly_shuffled(order, images.labels, seed)
+        order = order[:limit]
         counts = {
             role: max(2, round(amount * len(order))) if 0 < amount < 1 else int(amount)
             for role, amount in wanted.items()
@@ -104,6 +119,17 @@ def divide(
         role: images[torch.cat([index, copies[torch.isin(first[copies], index)]])]
         for role, index in chosen.items()
     }
+
+
+def _name_copied_tests(held_out: Tensor, first: Tensor) -> None:
+    tested, copied = int(held_out.sum()), int((held_out & ~held_out[first]).sum())
+    found = f"{copied:,} of the {tested:,} test images are copies of training images"
+    require(
+        not copied or tested - copied >= 2,
+        f"{found}. Remove the test part, and data.test sets one aside from the training images",
+    )
+    if copied:
+        notice(f"{found}, and do not count as test images")
 
 
 def class_indices(wanted: Classes, names: Sequence[str], among: Sequence[int]) -> list[int]:
@@ -129,14 +155,28 @@ def select_classes(collection: Collection, classes: Sequence[int]) -> Collection
     labels = renumbered[collection.images.labels]
     names = tuple(collection.class_names[index] for index in classes)
     kept = labels >= 0
-    return Collection(
-        replace(collection.images, labels=labels)[kept], names, collection.held_out[kept]
+    images = replace(collection.images, labels=labels)[kept]
+    return Collection(images, names, collection.held_out[kept], collection.dealt)
+
+
+def without_private_images(theirs: Collection, private: Collection, what: str) -> Collection:
+    """Drop the copies of private images, and the classes that held nothing else."""
+    secret = set(image_hashes(private.images))
+    shared = torch.tensor([image in secret for image in image_hashes(theirs.images)])
+    if not shared.any():
+        return theirs
+    require(
+        not shared.all(),
+        f"The {what} shares all its {len(shared):,} images with the private classes; give others",
     )
-
-
-def require_no_shared_image(ours: Collection, theirs: Collection, what: str) -> None:
-    shared = set(image_hashes(ours.images)) & set(image_hashes(theirs.images))
-    require(not shared, f"The {what} shares {len(shared):,} images with the private classes")
+    touched = set(theirs.images.labels[shared].tolist())
+    notice(
+        f"Dropped {int(shared.sum()):,} of the {what}'s images for being private too, from its "
+        f"classes {examples([theirs.class_names[i] for i in sorted(touched)])}"
+    )
+    left = replace(theirs, images=theirs.images[~shared], held_out=theirs.held_out[~shared])
+    emptied = touched - set(left.images.labels.tolist())
+    return select_classes(left, [i for i in range(len(left.class_names)) if i not in emptied])
 
 
 def with_public(splits: Splits, public: dict[str, Images], names: Sequence[str]) -> Splits:

@@ -1,0 +1,124 @@
+"""Images that a torch Dataset gives one by one."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch.utils.data import Dataset
+
+from arena.contracts.images import Shape
+from arena.data.class_names import Place, matched_by_name
+from arena.data.collection import Collection, Geometry
+from arena.data.depth import Depth
+from arena.data.labels import Labels, interpret, number_classes
+from arena.data.pixels import as_array, fit_all, fit_planes, picture_planes, stack_planes
+from arena.data.room import MAX_BYTES, Limit, affordable, require_room, room
+from arena.errors import InputError, explain, require
+from arena.notices import counted, examples, notice
+from arena.seeding import stream
+
+
+def read_datasets(
+    source: Any, geometry: Geometry, labelled: bool, limit: Limit | None = None
+) -> Collection:
+    """One Dataset of images or (image, label) pairs, or one to train on and others to test."""
+    divisions = _divisions(source)
+    places = [(dataset, index) for dataset in divisions for index in range(len(dataset))]
+    depth, most = Depth(), room()
+
+    def scaled(image: np.ndarray) -> np.ndarray:
+        return fit_planes(image, (geometry.size, geometry.size)) if geometry.size else image
+
+    images, targets, shapes = [], [], list[Shape]()
+    whole = 0  # The bytes that all would take, were each as large as the largest so far.
+    for image, target in _items(places, geometry, depth):
+        shape = (len(image), *geometry.size_for([])) if geometry.size else image.shape
+        if not shapes and geometry.size and not limit:
+            require_room(len(places), shape)
+        shapes.append(shape)
+        targets.append(target)
+        # Images that are too many to hold are read again, once it is known which are wanted.
+        if (whole := max(whole, len(places) * math.prod(shape))) <= most:
+            images.append(scaled(image))
+    require(len({shape[0] for shape in shapes}) == 1, "The images differ in their channels")
+    labels = _labels(divisions, places, targets, labelled)
+    size = geometry.size_for([(shapes[row][1], shapes[row][2]) for row in labels.rows.tolist()])
+    shape = (geometry.channels or shapes[0][0], *size)
+    labels = affordable(labels, shape, limit, early=whole > MAX_BYTES)
+    rows = labels.rows.tolist()
+    if depth.settle() or whole > most:
+        again = _items([places[row] for row in rows], geometry, depth)
+        images = [fit_planes(image, size) for image, _ in again]
+    else:
+        images = [images[row] for row in rows]
+    return labels.on(fit_all(images, size, geometry.channels))
+
+
+def _divisions(source: Any) -> Sequence[Any]:
+    # `random_split` gives a list of Datasets; any other list is itself a data set.
+    listed = isinstance(source, list) and all(isinstance(part, Dataset) for part in source)
+    divisions = source if listed or isinstance(source, tuple) else [source]
+    for part in divisions:
+        require(
+            hasattr(part, "__len__") and hasattr(part, "__getitem__"),
+            f"Cannot read images from a {type(part).__name__}; give a name, a path, arrays "
+            "or a torch Dataset with a length",
+        )
+    try:
+        filled = bool(divisions) and all(map(len, divisions))
+    except Exception as error:
+        raise InputError(f"The data set has no length: {explain(error)}") from error
+    require(filled, "The data set is empty")
+    return divisions
+
+
+def _items(
+    places: Sequence[Place], geometry: Geometry, depth: Depth
+) -> Iterator[tuple[np.ndarray, Any]]:
+    with stream("data"):  # Random transforms must not make each run a new data set.
+        for dataset, index in counted(places, len(places), "Reading images"):
+            try:
+                found = _image_and_label(dataset[index], geometry.channels or 3, depth)
+            except Exception as error:  # The Dataset is the user's code.
+                cause = error if isinstance(error, InputError) else explain(error)
+                raise InputError(f"Item {index} of the data set: {cause}") from error
+            yield found
+
+
+def _image_and_label(item: Any, channels: int, depth: Depth) -> tuple[np.ndarray, Any]:
+    cure = "wrap the data set in one that returns (image, label), with a PIL image or a tensor"
+    if isinstance(item, Mapping):
+        raise InputError(f"it is a dict of {examples(list(item))}; {cure}")
+    image, label = (*item, None)[:2] if isinstance(item, tuple | list) else (item, None)
+    if isinstance(image, Image.Image):
+        return picture_planes(image, channels, depth), label
+    values = as_array(image)
+    require(values.ndim > 0, f"its image is a {type(image).__name__}; {cure}")
+    return depth.to_bytes(stack_planes(values[None])[0]), label
+
+
+def _labels(
+    divisions: Sequence[Any], places: Sequence[Place], targets: Sequence[Any], labelled: bool
+) -> Labels:
+    counts, parts, start = list(map(len, divisions)), list[np.ndarray | None](), 0
+    try:
+        for count in counts:
+            own, start = targets[start : start + count], start + count
+            rows = [as_array(target).squeeze() for target in own if target is not None]
+            forms = {(row.dtype.kind in "biuf", row.shape) for row in rows}
+            require(
+                not rows or (len(forms) == 1 and len(rows) == count),
+                "the labels are not all of one kind; give one class for each image",
+            )
+            parts.append(as_array(rows) if rows else None)
+    except InputError as error:
+        if labelled:
+            raise
+        notice(f"The labels are not used: {error}")
+        parts = [None] * len(counts)
+    classes, attributes = interpret(parts, counts, labelled)
+    classes, names = matched_by_name(places, classes)
+    held_out = [row >= counts[0] for row in range(len(places))]
+    return number_classes(classes, held_out, names, attributes, labelled)

@@ -1,0 +1,91 @@
+"""Which folders are splits, and which hold the classes."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from arena.data.parts import part_name
+from arena.data.walking import Folder
+from arena.errors import require
+from arena.notices import examples, notice
+
+TopFolders = Literal["auto", "classes", "splits"]
+
+
+@dataclass(frozen=True)
+class Split:
+    """A folder of class folders, or of images that have no class."""
+
+    folder: Folder
+    held_out: bool = False
+
+
+def find_splits(root: Folder, top: TopFolders) -> list[Split]:
+    """Those for training come first."""
+    while len(root.folders) == 1 and not root.images and root.folders[0].folders:
+        root = root.folders[0]  # An archive that unpacked into a folder of its own.
+    if top == "splits" and root.folders:
+        return _splits(root, strict=False)
+    if top == "auto":
+        shared = _shared_subfolders(root.folders)
+        if _named_as_splits(root.folders, alike=bool(shared)):
+            return _splits(root, strict=True)
+        if shared and all(folder.folders for folder in root.folders):
+            notice(
+                f"Warning: {examples([folder.name for folder in root.folders])} are read as "
+                f"classes, but may be splits, since each holds {examples(shared)}. Choose with "
+                "data.folders=classes or data.folders=splits, or give just one of these folders"
+            )
+    return [Split(root)]
+
+
+def _unwrapped(folder: Folder, classes: Container[str] = ()) -> Folder:
+    """The inner folder of a split such as `train/train`."""
+    while len(folder.folders) == 1 and not folder.images:
+        (inner,) = folder.folders
+        if inner.name in classes or not (inner.folders or part_name(inner.name)):
+            break
+        folder = inner
+    return folder
+
+
+def _shared_subfolders(folders: Sequence[Folder]) -> list[str]:
+    """Their subfolders, if they hold several and mostly the same ones."""
+    held = [{inner.name for inner in _unwrapped(folder).folders} for folder in folders]
+    held = sorted(filter(None, held), key=len)
+    if len(held) < 2 or len(held[-1]) < 2:
+        return []
+    return sorted(held[-1]) if all(2 * len(one & held[-1]) > len(one) for one in held) else []
+
+
+def _named_as_splits(folders: Sequence[Folder], alike: bool) -> bool:
+    names = [name for folder in folders if (name := part_name(folder.name))]
+    training, testing = ({n.rest for n in names if n.held_out == test} for test in (False, True))
+    # `seg_train` and `seg_test` belong together; `bullet_train` and `test_tube` do not.
+    if training & testing:
+        return True
+    if training and testing:
+        return alike or (len(names) == len(folders) and any(f.folders for f in folders))
+    return alike and any(name.certain for name in names)
+
+
+def _splits(root: Folder, strict: bool) -> list[Split]:
+    require(not root.images, f"These images are in neither train nor test: {examples(root.images)}")
+    names = {folder: part_name(folder.name) for folder in root.folders}
+    training = [_unwrapped(f) for f, name in names.items() if name and not name.held_out]
+    testing = [folder for folder, name in names.items() if name and name.held_out]
+    others = [_unwrapped(f) for f, name in names.items() if not name and f.images_below()]
+    if strict and training and testing:
+        # Only images that plainly lack the classes that the others have can be left aside.
+        has_classes = any(folder.folders for folder in training)
+        unclear = [folder.path for folder in others if folder.folders or not has_classes]
+        require(
+            not unclear,
+            f"Beside the train and test folders lie {examples(unclear)}. Move them, or set "
+            "data.folders=splits to train on them too, or data.folders=classes",
+        )
+    classes = {inner.name for folder in training + others for inner in folder.folders}
+    return [
+        *map(Split, training + others),
+        *(Split(_unwrapped(folder, classes), held_out=True) for folder in testing),
+    ]

@@ -1,0 +1,32 @@
+"""Telling from a name whether a folder or an array is for training or for testing."""
+
+import re
+from dataclasses import dataclass
+
+_PART = re.compile(
+    r"(?:(?P<train>train(?:ing|val)?)"
+    r"|test(?:ing)?|val(?:id|idate|idation)?|eval(?:uation)?|dev|holdout|heldout)"
+    r"(?:set|split|data|dataset|images)?"
+)
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+# On its own, each of these may as well name a vehicle, a verdict or a person.
+_EVERYDAY = ("train", "valid", "dev")
+
+
+@dataclass(frozen=True)
+class PartName:
+    held_out: bool
+    rest: str
+    """The name's other words: "seg" in `seg_train`, and none in `TrainingSet` or `val2017`."""
+    certain: bool
+    """Whether the name can mean nothing else."""
+
+
+def part_name(name: str) -> PartName | None:
+    words = [word.lower() for word in _WORD.findall(name)]
+    if match := _PART.fullmatch("".join(words)):
+        return PartName(not match["train"], "", name.lower() not in _EVERYDAY)
+    for index, word in enumerate(words):
+        if match := _PART.fullmatch(word):
+            return PartName(not match["train"], " ".join(words[:index] + words[index + 1 :]), False)
+    return None
