@@ -164,7 +164,7 @@ def test_rounding_may_pass_black_and_white():
         (dataset(X.reshape(9, 64, 1), Y), r"reshape\(-1, 8, 8\)"),
         ({"pictures": X, "kinds": Y}, "found pictures, kinds; name the arrays images and labels"),
         ([{"image": X[0], "label": 0}], r"dict of image, label; .*returns \(image, label\)"),
-        ([("cat.png", 0)], "its image is a str"),
+        ([("cat.png", 0)], "its image is of type str"),
     ],
 )
 def test_refusals_name_the_cause_and_the_cure(source, message):

@@ -95,7 +95,7 @@ def _image_and_label(item: Any, channels: int, depth: Depth) -> tuple[np.ndarray
     if isinstance(image, Image.Image):
         return picture_planes(image, channels, depth), label
     values = as_array(image)
-    require(values.ndim > 0, f"its image is a {type(image).__name__}; {cure}")
+    require(values.ndim > 0, f"its image is of type {type(image).__name__}; {cure}")
     return depth.to_bytes(stack_planes(values[None])[0]), label
 
 

@@ -51,7 +51,7 @@ def list_folder(
             not (labelled and tables and len(names) == 1),
             f"{root} has no class folders, but {examples(tables)}{cures(tables)}",
         )
-        notice(f"Passed over {len(skipped):,} files: {examples(skipped)}{cures(skipped)}")
+        notice(f"Not read as images: {examples(skipped)}{cures(skipped)}")
     index = {name: label for label, name in enumerate(names)}
     rows = [
         (file, index[name], split.held_out)
