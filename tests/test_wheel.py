@@ -85,10 +85,10 @@ def test_the_students_walk_beside_her_own_attacks_and_defenses(installed):
     page = (ROOT / "docs" / "your-defense.md").read_text()
     output = installed.follow(page.replace("quickstart", "smoke"))
     assert "channel_drop: ok" in output
-    smoke, sweep, _, _ = re.findall(r"^\d+ stages: (\d+) run, \d+ cached, 0 failed$", output, re.M)
+    smoke, sweep, *_ = re.findall(r"^\d+ stages: (\d+) run, \d+ cached, 0 failed$", output, re.M)
     assert int(smoke) > 100
     # For each strength: its release, the activation attacks, and brepmi, which queries through it,
-    # each with its scoring.
+    # each with its scoring. The other attacks bypass it.
     assert int(sweep) == 2 * (1 + 2 * (9 + 1))
     board = json.loads(installed.shell("arena board --format json"))
     assert all(row["rank"] for row in board)
@@ -98,7 +98,14 @@ def test_the_students_walk_beside_her_own_attacks_and_defenses(installed):
     (tuned,) = (row for row in board if row["defense"] == "channel_drop(strength=tune)")
     assert 0 <= tuned["parameters"]["strength"] <= 0.95
     assert list(Path("arena-out/plots").glob("*curves.pdf"))
-    assert r"channel\_drop(strength=0.25)" in Path("table.tex").read_text()
+    tables = {path.stem: path.read_text() for path in Path().glob("*.tex")}
+    assert r"channel\_drop(strength=tune) &" in tables["table"]
+    assert "Bytes sent" in tables["costs"]
+    assert r"Defense & rescale & in\_training &" in tables["ablation"]
+    assert [row[0] for row in re.findall(r"^\d &", tables["cuts"], re.M)] == list("111222333")
+    drawn = {path.stem.removeprefix("activations-") for path in Path("figures").iterdir()}
+    assert drawn >= {"trade-off", "pictures", "across-model.cut"}
+    assert {"model.pt2", "scores.csv"} < {path.name for path in Path("artifact").iterdir()}
 
 
 def test_the_engineers_walk(installed):
