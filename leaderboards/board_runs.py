@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from arena.hashing import digest
-from arena.leaderboards import wording
+from arena.leaderboards import explaining, wording
 from arena.leaderboards.formats import markdown_text
 from arena.leaderboards.match_runs import MatchRuns, mlflow_key
 from arena.leaderboards.pictures import thumbnail
@@ -136,10 +136,7 @@ class BoardRuns:
         remarks = [*wording.warnings(self.board), *wording.notes(self.board)]
         notes = [f"- {markdown_text(note[:400])}" for note in remarks]
         info = self.board.info
-        headline = info.note or (
-            f"Most private ({sheet.ranking.private} {sheet.ranks_by}) first, then those that "
-            f"lose over {info.accuracy_budget:g} points of accuracy."
-        )
+        headline = f"{info.note} {explaining.finding(self.board)}".strip()
         matches = f"[All matches](#/experiments/{self.matches.experiment.experiment_id}/{_RUNS})"
         tags = {
             f"mlflow.sharedViewState.{_VIEW}": json.dumps(view | {"state": json.dumps(state)}),

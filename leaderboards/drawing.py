@@ -4,7 +4,7 @@ import io
 import itertools
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,10 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
+
+from arena.leaderboards.statistics import spread
 
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#8C6D31")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "p")
@@ -35,6 +38,17 @@ def styles() -> Iterator[dict[str, Any]]:
 
 
 CONTROL_STYLE: dict[str, Any] = {"color": "black", "marker": "*", "markersize": 11}
+
+
+def bars(seeds: Iterable[Sequence[float]]) -> list[list[float]]:
+    """Each point's bar, below and above, as the tables show it."""
+    spreads = list(map(spread, seeds))
+    return [[below for below, _, _ in spreads], [above for _, above, _ in spreads]]
+
+
+def shortened(legend: Legend, count: int, words: str) -> Legend:
+    more = [(Line2D([], [], linestyle=""), f"{count - MAX_LEGEND} {words}")] * (count > MAX_LEGEND)
+    return legend[:MAX_LEGEND] + more
 
 
 @contextmanager
@@ -60,14 +74,17 @@ def rendered(draw: Callable[[Axes], Legend]) -> dict[str, bytes]:
 
 
 def _figure(draw: Callable[[Axes], Legend], narrow: bool) -> Figure:
-    figure = Figure(figsize=(4.2, 5.6) if narrow else (8.4, 4.2), layout="constrained")
+    figure = Figure(layout="constrained")
     axes = figure.add_subplot()
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e6e8eb")
     legend = draw(axes)
+    names = [textwrap.fill(name, 22 if narrow else 40, max_lines=3) for _, name in legend]
+    height = 0.22 * sum(1 + name.count("\n") for name in names)
+    figure.set_size_inches((4.2, 4.2 + height / 2) if narrow else (8.4, max(4.2, height)))
     figure.legend(
         [handle for handle, _ in legend],
-        [textwrap.fill(name, 18 if narrow else 40, max_lines=3) for _, name in legend],
+        names,
         loc="outside lower center" if narrow else "outside right center",
         ncols=2 if narrow else 1,
         frameon=False,

@@ -50,8 +50,9 @@ def plain(name: str, heading: str = "", form: str = "", numeric: bool = True) ->
 def score(column: Column) -> Field:
     def text(line: Line) -> str:
         known = line.has_scores or (column is wording.ACCURACY and not line.is_match)
-        values = line.row.get(column.name), line.row.get(f"{column.name}_ci")
-        return wording.number(column, *values) * known
+        if line.row.get(f"{column.name}_ci") is not None:
+            return wording.over_seeds(column, line.standing.by_seed(column.name))
+        return wording.number(column, line.row.get(column.name)) * known
 
     heading = wording.heading(column) or column.name
     return Field(heading, True, lambda line: line.row.get(column.name), text)

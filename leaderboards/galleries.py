@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from arena.leaderboards import wording
-from arena.leaderboards.pictures import arranged, mosaic, pictures_of
+from arena.leaderboards.pictures import arranged, mosaic, pictures_of, real_places
 from arena.leaderboards.ranking import Board
 from arena.store.cache import StageCache
 from arena.store.records import UNDEFENDED
@@ -23,7 +23,8 @@ class Hung:
 
     gallery: Gallery
     classes: list[str]
-    figures: list[tuple[Figure, np.ndarray]]
+    figures: list[tuple[Figure, np.ndarray, np.ndarray]]
+    """Each with its images, and which of those are real."""
     left_out: int
 
 
@@ -41,7 +42,7 @@ def galleries(board: Board, results: StageCache) -> Iterator[Hung]:
             caption = f"{attack}, {wording.number(sheet.ranking, row[sheet.ranks_by])}"
             figures.append((Figure(gallery.each, row["defense"], caption), pictures))
         drawn = [
-            (figure, rows)
+            (figure, rows, real_places(pictures, figure.pictures))
             for figure, pictures in figures
             if (rows := arranged(pictures, figure.pictures)) is not None
         ]
@@ -56,13 +57,13 @@ def as_pdf(hung: Hung) -> bytes:
 
     from arena.leaderboards import drawing
 
-    images = [mosaic(rows) for _, rows in hung.figures]
+    images = [mosaic(rows, real) for _, rows, real in hung.figures]
     room = (_WIDTH - _LABEL_WIDTH) / (3 if hung.gallery.by_class else 1)
     heights = [room * image.height / image.width for image in images]
     width, top = _LABEL_WIDTH + room, (total := sum(heights) + _GAP * len(heights))
     with drawing.house_style():
         page = matplotlib.figure.Figure(figsize=(width, total))
-        for (figure, _), image, height in zip(hung.figures, images, heights, strict=True):
+        for (figure, *_), image, height in zip(hung.figures, images, heights, strict=True):
             top -= height + _GAP
             axes = page.add_axes((_LABEL_WIDTH / width, top / total, room / width, height / total))
             axes.imshow(np.asarray(image), interpolation="none")

@@ -13,7 +13,7 @@ from arena.store.records import Match
 from arena.store.sheets import Sheet
 
 Pictures = dict[str, np.ndarray]
-_GAP = 2
+_GAP, _GREEN = 2, (0, 190, 120)
 
 
 def pictures_of(match: Match, results: StageCache) -> Pictures:
@@ -25,14 +25,17 @@ def pictures_of(match: Match, results: StageCache) -> Pictures:
     return {name[len(prefix) :]: a for name, a in arrays.items() if name.startswith(prefix)}
 
 
-def mosaic(rows: Sequence[np.ndarray] | np.ndarray) -> Image.Image:
-    """Rows of C×H×W images on white. Of unusual channel counts, the first channel is drawn."""
+def mosaic(rows: Sequence[np.ndarray] | np.ndarray, real: np.ndarray | None = None) -> Image.Image:
+    """Rows of C×H×W images, in a green frame where `real`. Of odd channels, the first is drawn."""
     grid = np.stack(list(rows))
     grid = grid if grid.shape[2] == 3 else grid[:, :, :1].repeat(3, axis=2)
-    grid = np.pad(grid, [(0, 0)] * 3 + [(0, _GAP)] * 2, constant_values=255)
+    frames = np.full((*grid.shape[:3], grid.shape[3] + _GAP, grid.shape[4] + _GAP), 255, np.uint8)
+    if real is not None:
+        frames[real] = np.array(_GREEN)[:, None, None]
+    frames[..., 1:-1, 1:-1], grid = grid, frames
     down, across, _, height, width = grid.shape
     canvas = grid.transpose(0, 3, 1, 4, 2).reshape(down * height, across * width, 3)
-    return Image.fromarray(canvas[:-_GAP, :-_GAP])
+    return Image.fromarray(canvas)
 
 
 def arranged(pictures: Pictures, names: Sequence[str]) -> np.ndarray | None:
@@ -43,10 +46,19 @@ def arranged(pictures: Pictures, names: Sequence[str]) -> np.ndarray | None:
     return np.stack(chosen) if chosen[0].ndim == 4 else np.hstack(chosen)
 
 
+def real_places(pictures: Pictures, names: Sequence[str]) -> np.ndarray:
+    """Which of the `arranged` images are private originals."""
+    marks = {n: np.full_like(pictures[n][..., :1, :1, :1], n.endswith("originals")) for n in names}
+    found = arranged(marks, names)
+    assert found is not None
+    return found[..., 0, 0, 0].astype(bool)
+
+
 def thumbnail(match: Match, results: StageCache, sheet: Sheet) -> Image.Image | None:
-    if (rows := arranged(pictures_of(match, results), sheet.thumbnail)) is None:
+    pictures = pictures_of(match, results)
+    if (rows := arranged(pictures, sheet.thumbnail)) is None:
         return None
-    image, zoom = mosaic(rows), max(1, 96 // rows.shape[-2])
+    image, zoom = mosaic(rows, real_places(pictures, sheet.thumbnail)), max(1, 96 // rows.shape[-2])
     return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
 
 
@@ -54,7 +66,7 @@ def data_uri(content: bytes, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
-def png_uri(rows: Sequence[np.ndarray] | np.ndarray) -> str:
+def png_uri(rows: Sequence[np.ndarray] | np.ndarray, real: np.ndarray | None = None) -> str:
     buffer = io.BytesIO()
-    mosaic(rows).save(buffer, "PNG")
+    mosaic(rows, real).save(buffer, "PNG")
     return data_uri(buffer.getvalue(), "image/png")

@@ -14,6 +14,7 @@ from arena.leaderboards.drawing import CONTROL_STYLE, GREY, MAX_LEGEND, Legend
 from arena.leaderboards.ranking import Board
 from arena.leaderboards.rows import Row
 from arena.leaderboards.standings import Standing
+from arena.notices import examples
 from arena.store.records import UNDEFENDED, Search
 
 
@@ -23,19 +24,24 @@ def _complete(board: Board) -> list[tuple[Standing, Row]]:
 
 def _trade_off(board: Board, axes: Axes) -> Legend:
     score, complete, styles = board.sheet.ranks_by, _complete(board), drawing.styles()
-    families: dict[str, list[Row]] = defaultdict(list)
+    families: dict[str, list[tuple[Standing, Row]]] = defaultdict(list)
     for standing, row in complete:
-        families[standing.entry.family].append(row)
+        families[standing.entry.family].append((standing, row))
     legend: Legend = []
-    for family, rows in sorted(families.items()):
-        rows.sort(key=lambda row: row[score])
+    for family, members in sorted(families.items(), key=lambda item: item[1][0][1]["rank"]):
+        members.sort(key=lambda member: member[1][score])
         style = CONTROL_STYLE if family == UNDEFENDED else next(styles)
-        x, y = ([row[key] for row in rows] for key in (score, "accuracy"))
-        x_error, y_error = ([row[f"{key}_ci"] or 0 for row in rows] for key in (score, "accuracy"))
-        axes.errorbar(x, y, y_error, x_error, "none", ecolor=style["color"], alpha=0.4, linewidth=1)
-        (line,) = axes.plot(x, y, linestyle="-" if len(rows) > 1 else "", zorder=3, **style)
-        legend.append((line, family if len(rows) > 1 else rows[0]["defense"]))
-    legend = legend[:MAX_LEGEND]
+        x, y = ([row[key] for _, row in members] for key in (score, "accuracy"))
+        x_bars, y_bars = (
+            drawing.bars(s.by_seed(k) for s, _ in members) for k in (score, "accuracy")
+        )
+        axes.errorbar(x, y, y_bars, x_bars, "none", ecolor=style["color"], alpha=0.4, linewidth=1)
+        (line,) = axes.plot(
+            x, y, linestyle="-" if len(x) > 1 else "", zorder=3, alpha=0.85, **style
+        )
+        ranks = examples(sorted({row["rank"] for _, row in members}), 4)
+        legend.append((line, f"{ranks}: {family if len(x) > 1 else members[0][0].name}"))
+    legend = drawing.shortened(legend, len(legend), "more; see the table")
     front = sorted((row[score], row["accuracy"]) for _, row in complete if row["pareto"])
     if front:
         (ring,) = axes.plot(*zip(*front, strict=True), "o:", ms=16, mfc="none", color=GREY, lw=1)
@@ -48,14 +54,32 @@ def _trade_off(board: Board, axes: Axes) -> Legend:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_ylabel("Task accuracy")
     axes.set_xlabel(f"{board.sheet.axis} (more private →)")
-    axes.margins(y=0.1)
+    axes.margins(y=0.14)
     if board.sheet.ranking.digits is None:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.set_xlim(-0.04, 1.04)
     elif all(row[score] > 0 for _, row in complete):
         drawing.logarithmic(axes.xaxis)
     axes.xaxis.set_inverted(board.sheet.ranking.private == "lower")
+    _number_points(axes, [(row[score], row["accuracy"], row["rank"]) for _, row in complete])
     return legend
+
+
+def _number_points(axes: Axes, points: list[tuple[float, float, int]]) -> None:
+    """Write each point's rank. Points that cover each other share a label, so none is hidden."""
+    axes.autoscale_view()
+    to_axes = axes.transData + axes.transAxes.inverted()
+    groups: list[tuple[Any, tuple[float, float], list[int]]] = []
+    for x, y, rank in points:
+        place = to_axes.transform((x, y))
+        near = next((ranks for at, _, ranks in groups if abs(at - place).max() < 0.045), None)
+        if near is None:
+            groups.append((place, (x, y), [rank]))
+        else:
+            near.append(rank)
+    for _, point, ranks in groups:
+        text = examples(ranks, 4)
+        axes.annotate(text, point, (0, 10), textcoords="offset points", ha="center", size=8.5)
 
 
 def _guess(board: Board, row: Row, draw_line: Callable[..., Line2D]) -> Legend:
@@ -73,6 +97,7 @@ def _by_epoch(board: Board, axes: Axes) -> Legend:
         style = CONTROL_STYLE if standing.name == UNDEFENDED else next(styles)
         (line,) = axes.plot(*zip(*sorted(worst.items()), strict=True), **style)
         legend.append((line, standing.name))
+    legend = drawing.shortened(legend, len(complete), "more are not drawn")
     legend += _guess(board, complete[0][1], axes.axhline)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(
@@ -110,6 +135,7 @@ def _curves(board: Board, axes: Axes) -> Legend:
     if axes.dataLim.x0 > 0:
         drawing.logarithmic(axes.xaxis)
     axes.xaxis.set_inverted(guide.private == "lower")
+    legend = drawing.shortened(legend, len(_searched(board)), "more are not drawn")
     return [*legend, (ring, "chosen"), (edge, "accuracy budget")]
 
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from arena.hashing import digest
-from arena.leaderboards import wording
+from arena.leaderboards import explaining, wording
+from arena.leaderboards.formats import as_csv, as_latex
 from arena.leaderboards.galleries import as_pdf, galleries
 from arena.leaderboards.pages import render
 from arena.leaderboards.pictures import data_uri, png_uri
@@ -32,10 +35,28 @@ def _inline(plot: Mapping[str, bytes]) -> dict[str, str]:
     return {kind: data_uri(plot[kind], "image/svg+xml") for kind in ("svg", "phone")}
 
 
+def _downloads(stem: str, listing: Listing, pdfs: Mapping[str, bytes]) -> Files:
+    return {f"plots/{name}.pdf": pdf for name, pdf in pdfs.items()} | {
+        f"tables/{stem}.csv": as_csv(listing.rows()).encode(),
+        f"tables/{stem}.tex": as_latex(listing.table()).encode(),
+    }
+
+
+def _links(files: Files, alone: bool) -> dict[str, str]:
+    """A page that stands alone carries its files within it."""
+    return {
+        Path(name).name: data_uri(content, "application/octet-stream") if alone else quote(name)
+        for name, content in files.items()
+    }
+
+
 def build_report(
     boards: Sequence[Board], results: StageCache | None, like: Listing | None = None
 ) -> Files:
-    """One protocol's page and figures. Without `results` they hold no picture."""
+    """One protocol's page, figures and tables. Without `results` they hold no picture.
+
+    With `like`, tables are cut down as it is, and the page needs no file beside it.
+    """
     from arena.leaderboards.plots import plots  # matplotlib is slow to import.
 
     files: Files = {}
@@ -44,18 +65,23 @@ def build_report(
         drawn, hung = plots(board), list(galleries(board, results)) if results else []
         pdfs = {name: plot["pdf"] for name, plot in drawn.items()}
         pdfs |= {"pictures": as_pdf(hung[0])} if hung else {}
-        files |= {f"plots/{board.sheet.name}-{name}.pdf": pdf for name, pdf in pdfs.items()}
-        listing = replace(like, boards=[board]) if like else Listing([board])
-        has_costs = any(row["bytes_sent"] for row in board.rows)
+        listing, track = replace(like or Listing([]), boards=[board]), board.sheet.name
+        own = _downloads(track, listing, {f"{track}-{name}": pdf for name, pdf in pdfs.items()})
+        files |= own
+        has_costs = board is boards[0] and any(row["bytes_sent"] for row in board.rows)
         sections.append(
             {
                 "board": board,
-                "table": listing.table(),
+                "finding": explaining.finding(board),
+                "table": (table := listing.table()),
+                "glossary": list(explaining.glossary(board, table)),
+                "entries": explaining.entries(board),
+                "links": _links(own, alone=like is not None),
                 "costs": has_costs and Listing([board], columns=COSTS).table(),
                 "plots": {name: _inline(plot) for name, plot in drawn.items()},
                 "matrix": _matrix(board),
                 "galleries": results
-                and [(one, [png_uri(r) for _, r in one.figures]) for one in hung],
+                and [(one, [png_uri(*images) for _, *images in one.figures]) for one in hung],
             }
         )
     info = boards[0].info
@@ -66,8 +92,8 @@ def build_report(
         edition=edition(boards),
         sections=sections,
         threats=len(boards) > 1 and threat_table(boards, info.id),
-        settings=list(_flattened(info.protocol, {"root", *unplayed})),
-        command=wording.command(boards),
+        settings=list(_flattened(info.protocol, {"root", "defaults", *unplayed})),
+        reproduction=explaining.reproduction(boards),
     )
     return files | {REPORT: page.encode()}
 
@@ -82,11 +108,14 @@ def build_overview(
     sections = []
     for own in by_track(boards):
         drawn, listing = list(study_plots(own)), replace(like or Listing(own), boards=own)
-        files |= {f"plots/{plot.name}.pdf": plot.files["pdf"] for plot in drawn}
+        pdfs = {plot.name: plot.files["pdf"] for plot in drawn}
+        files |= (offered := _downloads(f"{own[0].sheet.name}-boards", listing, pdfs))
         sections.append(
             {
                 "sheet": own[0].sheet,
                 "table": listing.table(),
+                "links": _links(offered, alone=like is not None),
+                "glossary": list(explaining.glossary(own[0], listing.table())),
                 "statuses": [line.row["status"] for line in listing.lines],
                 "plots": [(plot, _inline(plot.files)) for plot in drawn],
             }

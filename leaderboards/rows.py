@@ -1,13 +1,11 @@
 """The fields of a board's rows and of its matches', which are its JSON."""
 
-import ast
-import json
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
+from arena.leaderboards.literals import value_of
 from arena.leaderboards.standings import Series, Standing
 from arena.leaderboards.statistics import half_width, sampling_error
 from arena.notices import examples
@@ -15,7 +13,6 @@ from arena.store.records import UNDEFENDED, BoardInfo, Entry, Match, Search
 from arena.store.sheets import Column
 
 Row = dict[str, Any]
-_WORDS = {"true": "True", "false": "False"}
 
 
 def standing_row(
@@ -116,12 +113,7 @@ def _fields(standing: Standing, column: Column) -> list[str]:
 
 def parameters_of(entry: Entry, search: Search | None = None) -> dict[str, Any]:
     """By name, as values where a SPEC can give them, and as chosen where they were tuned."""
-    values: dict[str, Any] = dict(entry.parameters)
-    for key, text in entry.parameters.items():
-        with suppress(ValueError, SyntaxError, TypeError):
-            values[key] = json.loads(
-                json.dumps(ast.literal_eval(_WORDS.get(text, text)), allow_nan=False)
-            )
+    values = {key: value_of(text) for key, text in entry.parameters.items()}
     return values | (search.chosen if search else {})
 
 

@@ -1,5 +1,6 @@
 """Keeping the output folder's reports: one for each board, one over all, and the last run's."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,7 +19,19 @@ def _link(folder: str) -> bytes:
 
 
 def _figures(folder: Path) -> list[Path]:
-    return [path for name in _FIGURES for path in folder.glob(f"plots/*-{name}.pdf")]
+    """Those of its files that a report wrote, and not the user."""
+    page = (
+        (folder / REPORT).read_text(encoding="utf-8", errors="replace")
+        if (folder / REPORT).is_file()
+        else ""
+    )
+    tables = [folder / name for name in re.findall(r'href="(tables/[\w-]+\.\w+)"', page)]
+    plots = [path for name in _FIGURES for path in folder.glob(f"plots/*-{name}.pdf")]
+    return plots + [path for path in tables if path.is_file()]
+
+
+def _name(file: Path) -> str:
+    return f"{file.parent.name}/{file.name}"
 
 
 def _saved(boards: Sequence[Board], folder: Path) -> Files:
@@ -27,7 +40,7 @@ def _saved(boards: Sequence[Board], folder: Path) -> Files:
     page = path.read_bytes() if path.is_file() else b""
     if edition(boards).encode() not in page or not page.endswith(b"</html>"):
         return {}
-    return {f"plots/{plot.name}": plot.read_bytes() for plot in _figures(folder)} | {REPORT: page}
+    return {_name(file): file.read_bytes() for file in _figures(folder)} | {REPORT: page}
 
 
 def saved_report(boards: Sequence[Board], output: Output) -> Files:
@@ -44,7 +57,7 @@ def write_files(files: Files, folder: Path) -> None:
 
 def _put(files: Files, folder: Path, link: bytes = _LINK_PLACE) -> None:
     for old in _figures(folder):  # Another protocol's plots must not pass for this one's.
-        if f"plots/{old.name}" not in files:
+        if _name(old) not in files:
             old.unlink(missing_ok=True)
     write_files(files | {REPORT: files[REPORT].replace(_LINK_PLACE, link)}, folder)
 

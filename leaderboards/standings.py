@@ -136,6 +136,9 @@ class Standing:
     def result(self) -> Series:
         return self.series[self.strongest]
 
+    def by_seed(self, score: str) -> list[float]:
+        return list(self.accuracies.values()) if score == "accuracy" else self.result.values(score)
+
     @cached_property
     def privacy(self) -> float:
         return fmean(self.result.credited)

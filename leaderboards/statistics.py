@@ -20,6 +20,17 @@ def half_width(values: Sequence[float]) -> float | None:
     return _critical(len(values) - 1) * math.sqrt(variance(values) / len(values))
 
 
+def spread(values: Sequence[float]) -> tuple[float, float, bool]:
+    """How far to show them below and above their mean, and whether that is just their range.
+
+    Student's interval for two values is thirteen times their range, and tells a reader nothing.
+    """
+    mean, half = fmean(values), half_width(values) or 0.0
+    if len(values) == 2 or half > abs(mean):
+        return max(0.0, mean - min(values)), max(0.0, max(values) - mean), True
+    return half, half, False
+
+
 def seeds_tell_apart(a: Sequence[float], b: Sequence[float]) -> bool:
     """Welch's test. A single seed borrows the other entry's spread; two are taken as they are."""
     gap = abs(fmean(a) - fmean(b))

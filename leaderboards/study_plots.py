@@ -39,7 +39,9 @@ def study_plots(boards: Sequence[Board]) -> Iterator[StudyPlot]:
         seeds = max(row["seeds"] for board in group for row in board.rows)
         remarks = [
             f"With {described(fixed)}." * bool(fixed),
-            "Bars are 95% intervals over seeds." if seeds > 1 else "One seed, so no intervals.",
+            "Bars show the spread over seeds, as in the table."
+            if seeds > 1
+            else "One seed, so no intervals.",
             f"Only the first {MAX_LEGEND} of {len(labels)} defenses are drawn; choose others with "
             "arena board -d." * (len(labels) > MAX_LEGEND),
         ]
@@ -59,8 +61,9 @@ def _draw(
     for label in labels:
         own = {x: row for x, rows in enumerate(ranked) for row in rows if row["defense"] == label}
         style = CONTROL_STYLE if label == UNDEFENDED else next(styles)
-        scores, errors = (
-            [row[name] or 0 for row in own.values()] for name in (score, f"{score}_ci")
+        scores = [row[score] for row in own.values()]
+        errors = drawing.bars(
+            s.by_seed(score) for x in own for s in boards[x].standings if s.name == label
         )
         axes.errorbar(list(own), scores, errors, fmt="none", ecolor=style["color"], alpha=0.5, lw=1)
         legend.append((axes.plot(list(own), scores, **style)[0], label))

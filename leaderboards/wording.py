@@ -2,14 +2,13 @@
 
 import math
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 
-from arena.leaderboards.commands import run_command
 from arena.leaderboards.ranking import Board
 from arena.leaderboards.rows import Row
-from arena.leaderboards.statistics import sampling_error
+from arena.leaderboards.statistics import sampling_error, spread
 from arena.notices import examples
 from arena.store.records import UNDEFENDED
 from arena.store.sheets import Column
@@ -55,6 +54,15 @@ def number(column: Column, value: float | None, interval: float | None = None) -
     if column.digits is None:
         return " ± ".join(f"{100 * one:.1f}" for one in known) + "%"
     return " ± ".join(f"{one:.{column.digits}f}" for one in known)
+
+
+def over_seeds(column: Column, values: Sequence[float]) -> str:
+    """Their mean, with its interval or else with their range."""
+    mean, (below, above, is_range) = fmean(values), spread(values)
+    if is_range and below + above:
+        low, high = number(column, mean - below), number(column, mean + above)
+        return f"{number(column, mean)} ({low}–{high})"
+    return number(column, mean, above if len(values) > 2 else None)
 
 
 def heading(column: Column) -> str:
@@ -110,11 +118,13 @@ def notes(board: Board) -> list[str]:
         "points of accuracy; the others follow. Arrows point to what a defender wants.",
         "Single seed: no intervals, and close ranks may swap with another seed."
         if seeds == 1
-        else f"Mean ± 95% interval over {seed_count(seeds)}.",
+        else "Mean and range of 2 seeds, which are too few for an interval."
+        if seeds == 2
+        else f"Mean ± 95% interval over {seeds} seeds; or their range, where that would pass zero.",
         board.unused_seeds,
     ]
     if any(row["tied"] for row in rows):
-        lines.append("= marks entries that these measurements cannot tell apart.")
+        lines.append("= marks entries whose privacy scores these measurements cannot tell apart.")
     if close := board.too_close():
         pairs = [f"{name} from {' or '.join(below)}" for name, below in close.items()]
         lines.append(f"Despite their ranks, these measurements cannot tell {examples(pairs)}.")
@@ -152,11 +162,3 @@ def _track_notes(board: Board) -> list[str]:
         for note in board.sheet.notes
         if all(row[name] is not None for name in note.scores)
     ]
-
-
-def command(boards: Sequence[Board]) -> str:
-    """The command that plays every entry of these boards."""
-    standings = [standing for board in boards for standing in board.played]
-    attacks = [name for board in boards for name in board.played[0].opponents.values()]
-    seeds = 1 + max(standing.seeds[-1] for standing in standings)
-    return shlex.join(run_command(boards[0].info, [s.name for s in standings], attacks, seeds))

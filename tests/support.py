@@ -37,7 +37,7 @@ class SilentPublisher(nullcontext):
     def log(self, info, match, roster):
         pass
 
-    def finish(self, run):
+    def finish(self, run, also=()):
         pass
 
 

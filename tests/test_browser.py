@@ -7,9 +7,21 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from arena import tournament
-from support import ARENA, HOSTILE_NAMES, background, board_json, program, wait_for, write_plugin
+from arena.leaderboards.report import build_report
+from support import (
+    ARENA,
+    HOSTILE_NAMES,
+    background,
+    board_json,
+    match,
+    program,
+    ranked,
+    wait_for,
+    write_plugin,
+)
 
 pytestmark = pytest.mark.slow
+FLAGS = ["unconverged", "secret"]
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
@@ -74,10 +86,41 @@ def test_the_report_opens_offline_and_fits_a_phone(page, board):
     page.context.set_offline(True)
     page.set_viewport_size({"width": 375, "height": 700})
     page.goto(Path("arena-out/report.html").absolute().as_uri())
-    assert page.locator(".board td:nth-child(2)").all_inner_texts() == [r["defense"] for r in board]
+    assert page.locator(".board td.name").all_inner_texts() == [r["defense"] for r in board]
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
     assert len(widths) == 8
     assert all(widths)
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
     assert page.locator("script").count() == 0
     assert page.outside == []
+
+
+@pytest.mark.parametrize(("media", "width"), [("screen", 390), ("screen", 1280), ("print", 718)])
+def test_no_cell_of_a_long_board_is_out_of_sight_or_broken_mid_word(page, media, width):
+    names = [f"bottleneck(channels={i})+gaussian_channel(sigma=0.5)" for i in range(39)]
+    played = [
+        match(
+            name, "refiner(adaptive=false)", 0.001 * (i // 2 + 1 + seed / 9), seed=seed, flags=FLAGS
+        )
+        for i, name in enumerate(["none", *names])
+        for seed in range(3)
+    ]
+    Path("page.html").write_bytes(build_report(ranked(played), None)["report.html"])
+    page.set_viewport_size({"width": width, "height": 800})
+    page.emulate_media(media=media)
+    page.goto(Path("page.html").absolute().as_uri())
+    faults = page.evaluate("""() => [...document.querySelectorAll(".board td")].flatMap(cell => {
+        const outside = cell.textContent && cell.getBoundingClientRect().right > innerWidth;
+        const hidden = cell.textContent && !cell.offsetWidth;
+        const words = node => [...(node.data ?? "").matchAll(/\\w+/g)];
+        const broken = [...cell.childNodes].some(node => words(node).some(word => {
+            const range = new Range();
+            range.setStart(node, word.index);
+            range.setEnd(node, word.index + word[0].length);
+            return range.getClientRects().length > 1;
+        }));
+        return outside || hidden || broken ? [cell.textContent] : [];
+    })""")
+    assert faults == []
+    assert page.locator(".board tbody tr").count() == 40
+    assert page.evaluate("document.documentElement.scrollWidth") <= width

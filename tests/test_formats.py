@@ -85,8 +85,10 @@ def test_the_report_is_self_contained_and_names_stay_text(board):
     page = Page(files["report.html"].decode())
     assert set(HOSTILE_NAMES) <= set(page.texts)
     assert "script" not in page.tags
-    assert len(page.sources) == 5
-    assert all(source.startswith("data:") for source in page.sources)
+    assert sum(source.startswith("data:") for source in page.sources) == 5
+    assert {s for s in page.sources if not s.startswith("data:")} == files.keys() - {"report.html"}
+    alone = Page(build_report([board], None, Listing([]))["report.html"].decode())
+    assert all(source.startswith("data:") for source in alone.sources)
     for plot in ("trade-off", "epochs"):
         assert files[f"plots/activations-{plot}.pdf"].startswith(b"%PDF")
 

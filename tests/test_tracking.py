@@ -49,6 +49,7 @@ def test_one_folder_through_new_entries_edits_crashes_and_a_move():
         "reconstructions.png",
         "report.html",
         "plots",
+        "tables",
     }
 
 
@@ -78,7 +79,7 @@ def test_two_folders_make_one_board_without_their_pictures(tmp_path, digits, mon
         play("hers", ["topk"], data=own)
         logged = Logged(tmp_path)
         assert len(logged.matches()) == 3
-        assert logged.artifacts() == {"report.html", "plots"}
+        assert logged.artifacts() == {"report.html", "plots", "tables"}
         shared = logged.ranks()
         (report,) = (tmp_path / "server").rglob("report.html")
         assert "dropout" in report.read_text()

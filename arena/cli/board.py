@@ -61,7 +61,10 @@ def _draw(arguments: Namespace, boards: Sequence[Board], like: Listing, output: 
         files = build_report(boards, output.results, like)
     page = files.pop(REPORT)
     if arguments.figures:
-        figures, folder = {Path(n).name: pdf for n, pdf in files.items()}, Path(arguments.figures)
+        figures, folder = (
+            {Path(n).name: pdf for n, pdf in files.items() if n.endswith(".pdf")},
+            Path(arguments.figures),
+        )
         write_files(figures, folder.expanduser())
         notice(f"Wrote {', '.join(figures) or 'no figure'} to {folder}")
     if arguments.format == "html":

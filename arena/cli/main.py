@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     repeated(run, "--set", metavar="KEY=VALUE", help="as training.epochs=5; a list is a study")
     run.add_argument("--address", metavar="RAY_ADDRESS", help="join this Ray cluster")
     run.add_argument("--serial", action="store_true", help="run in this process, without Ray")
+    run.add_argument("--board", metavar="ID", help="refuse unless the protocol gives this board")
     run.add_argument("--dry-run", action="store_true", help="list the stages and what is cached")
 
     board = command("board", "Show the board, or the study, that was last run.")

@@ -7,6 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from arena.config.values import parse_override
+from arena.errors import require
 from arena.leaderboards.formats import print_table
 from arena.leaderboards.ranking import boards_of
 from arena.leaderboards.report import REPORT
@@ -14,7 +15,7 @@ from arena.leaderboards.selection import by_track
 from arena.leaderboards.tables import Listing
 from arena.leaderboards.threats import threat_boards, threat_table
 from arena.leaderboards.wording import one_line
-from arena.planning.resolution import Choices
+from arena.planning.resolution import Choices, board_id
 from arena.play import Tournament
 from arena.store.output import DEFAULT_OUT
 
@@ -31,6 +32,12 @@ def main(arguments: Namespace) -> int:
         tune=arguments.tune,
     )
     tournament = Tournament(arguments.protocol, settings, choices, arguments.out)
+    boards = [board_id(setting) for setting in tournament.plan.settings]
+    require(
+        arguments.board is None or boards == [arguments.board],
+        f"This gives board {', '.join(boards)}, not {arguments.board}: the images, the protocol or "
+        "the arena's version differ. Leave --board out to play it anyway",
+    )
     if arguments.dry_run:
         stages, cached = tournament.plan.stages, tournament.plan.cached
         for key, stage in stages.items():

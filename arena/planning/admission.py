@@ -98,6 +98,7 @@ def _entered(
             version=entrant.version,
             label=labels[entrant.version],
             family=entrant.family,
+            summary=" ".join(registry.summary_of(type(m.plugin))[:200] for m in entrant.members),
             parameters=entrant.parameters,
             code=entrant.code,
             spec=(old and old.code and old.spec) or entrant.spec,

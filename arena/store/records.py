@@ -60,6 +60,7 @@ class Entry:
     """A hash of its code and parameters, by which matches point at it."""
     label: str
     family: str = ""
+    summary: str = ""
     parameters: dict[str, str] = field(default_factory=dict)
     code: dict[str, str] = field(default_factory=dict)
     """The source hash of each plugin and module that it rests on."""

@@ -74,6 +74,8 @@ class Gallery:
 class Sheet:
     name: str
     title: str
+    about: str = ""
+    """Its threat model, in two plain sentences."""
     columns: Sequence[Column]
     ranks_by: str
     axis: str

@@ -113,6 +113,7 @@ def _spare(
 
 class SeatedTrack(Track):
     title: ClassVar[str]
+    about: ClassVar[str]
     contract: ClassVar[type]
     """The class that its attacks extend."""
 
@@ -120,7 +121,7 @@ class SeatedTrack(Track):
         sheet = describe(self.name, setting.scores, setting.protocol.activations.rank_by, 0)
         budget = Note("These attacks get no doublings, so any entry may leak more than shown.")
         notes = [*sheet.notes[:-1], budget]
-        return replace(sheet, title=self.title, notes=notes, flags=FLAGS)
+        return replace(sheet, title=self.title, about=self.about, notes=notes, flags=FLAGS)
 
     def check(self, setting: Setting, attacks: Sequence[Entrant[Attack]]) -> None:
         for attack in attacks:

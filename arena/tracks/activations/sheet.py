@@ -73,6 +73,9 @@ def describe(
     return Sheet(
         name=name,
         title="Reconstructing images from activations",
+        about="A curious server knows the client's weights and its defense, and has similar "
+        "images of its own. After training, it rebuilds each private image from the "
+        "activations that the client sent.",
         columns=[*shown, *_derived(measured)],
         ranks_by=ranks_by,
         axis=f"{ranking.heading} of the strongest attack",

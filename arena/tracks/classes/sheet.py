@@ -1,6 +1,7 @@
 """How the boards read the class track: its scores, controls, flags and pictures."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from arena.store.sheets import Column, Figure, Gallery, Note, Sheet
 
@@ -29,6 +30,21 @@ COLUMNS = [
     Column(name="attribute_majority_rate"),
     Column(name="attribute_reader_accuracy"),
 ]
+MEANINGS = {
+    "attack_accuracy": "The share of the attack's images that an independent "
+    "classifier, the evaluator, assigns to the wanted class.",
+    "strict_accuracy": "The share that also lies among real images of that class.",
+    "top5_accuracy": "The share with the wanted class among the evaluator's first five.",
+    "knn_squared_distance": "The squared distance to the nearest private image of that "
+    "class, in the evaluator's features.",
+    "fid": "The Fréchet distance between the successful images and the "
+    "real ones, in the evaluator's features.",
+    "attribute_accuracy": "How often an image has its class's commonest attributes.",
+    "public_retrieval_accuracy": "A control: the attack accuracy of the public images that the "
+    "model likes best.",
+    "target_accuracy": "How often the attacked model itself accepts the images. If it "
+    "is low, the search failed.",
+}
 LEAST_EVALUATOR_ACCURACY = 0.8
 FLAGS = {
     "above_real": "the attack scores above real images, so its accuracy does not measure likeness "
@@ -55,7 +71,9 @@ def describe(name: str, evaluator: str) -> Sheet:
     return Sheet(
         name=name,
         title="Recovering private classes from the model",
-        columns=COLUMNS,
+        about="Someone holds the trained model, or can ask it for labels, and has public images"
+        " of other classes. She makes images that show what a private class looks like.",
+        columns=[replace(column, meaning=MEANINGS.get(column.name, "")) for column in COLUMNS],
         ranks_by="attack_accuracy",
         axis="Accuracy of the strongest attack",
         controls=["prior_only_accuracy", "public_retrieval_accuracy"],

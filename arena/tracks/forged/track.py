@@ -33,6 +33,11 @@ _NOTES = [
 class ForgedTrack(SeatedTrack):
     name, views, contract = "forged", (ForgeView,), Forger
     title = "Reconstructing images by forging the gradients"
+    about = (
+        "The server ignores the task, and returns gradients that steer the client into "
+        "sending what it can decode. It never gets the client's weights, and only a "
+        "detector on the client can stop it."
+    )
 
     def sheet(self, setting: Setting) -> Sheet:
         sheet = super().sheet(setting)

@@ -48,6 +48,11 @@ class Watch(Seated):
 class WatchedTrack(SeatedTrack):
     name, views, contract = "watched", (WatchView,), Watcher
     title = "Reconstructing images by watching the training"
+    about = (
+        "An honest server studies what it is sent during training, and has similar "
+        "labelled images. It never gets the client's weights, and rebuilds each private "
+        "image from what the trained client sends."
+    )
 
     def bypasses(self, part: Defense) -> bool:
         return is_detector(part) or super().bypasses(part)

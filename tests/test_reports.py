@@ -1,0 +1,101 @@
+"""A report as a stranger reads it."""
+
+import base64
+import html
+import re
+import shlex
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from arena import results
+from arena.cli.main import main
+from arena.defenses.laplace import Laplace
+from arena.leaderboards import explaining
+from arena.leaderboards.formats import as_latex
+from arena.leaderboards.ranking import boards_of
+from arena.leaderboards.report import build_report
+from arena.leaderboards.tables import COSTS, Listing, board_table
+from support import HOSTILE_NAMES, match, program, ranked
+
+
+def test_the_printed_command_gives_this_board_or_says_why_none_can(arena, capsys):
+    play = ["run", "smoke", "--serial", "-a", "linear"]
+    first = ["-d", "laplace", "-d", "dropout+topk(keep=0.5)", "-d", "bottleneck"]
+    assert main([*play, *first, "--set", "defaults.laplace.scale=0.2"]) == 0
+    assert main([*play, "-d", "topk", "--set", "defaults.dropout.p=0.9"]) == 0
+    assert main(["board", "--format", "html"]) == 0
+    (command,) = re.findall(r"<pre>arena (.*)</pre>", capsys.readouterr().out)
+    words = [*shlex.split(html.unescape(command)), "--serial", "--out", "again"]
+    assert "bottleneck" in words
+    assert main(words) == 0
+    same = ["rank", "accuracy", "mse", "parameters"]
+    assert results("again").board()[same].equals(results().board()[same])
+    assert main([*words, "--set", "data.limit=150"]) == 2
+    assert "the images, the protocol or the arena's version differ" in capsys.readouterr().err
+
+    commands, (remark,) = explaining.reproduction(boards_of(arena.play(["topk"]).played))
+    assert (commands, "from Python" in remark) == ([], True)
+    mixed = replace(arena, data=None).play(["topk", Laplace(0.3)])
+    (command,), (remark,) = explaining.reproduction(boards_of(mixed.played))
+    assert ("topk" in command, "laplace" in command, "laplace" in remark) == (True, False, True)
+
+
+@pytest.mark.parametrize(
+    ("others", "words"),
+    [
+        ([match("a", mse=0.02)], "No defense here stops the leak"),
+        ([match("a", mse=0.02)], "0.0200 for the best, a; 0.0100 with no defense; 0.0600 for a"),
+        ([match("a", mse=0.02), match("b", mse=0.07)], "Against b, no attack did better"),
+        ([match("b", mse=0.07, accuracy=0.5)], "Every defense loses over 3 points"),
+        ([match("none", mse=0.07), match("b", mse=0.08)], "shows nothing"),
+        ([match("none", status="failed")], "No entry is complete"),
+    ],
+)
+def test_a_board_says_whether_anything_is_protected(others, words):
+    assert words in explaining.finding(ranked([match("none"), *others])[0])
+
+
+def test_every_term_is_defined_and_entries_show_their_own_parameters(arena):
+    attacks = ["linear", "gmi", "pcat"]
+    boards = boards_of(arena.play(["laplace(scale=0.3)"], attacks).played)
+    for board in boards:
+        table = board_table(board)
+        terms = dict(explaining.glossary(board, table))
+        undefined = {heading.rstrip(" ↑↓") for heading in table.headings} - terms.keys()
+        assert undefined == {"Defense", "Notes"}
+        assert terms.keys() >= {"none", "Pareto"}
+        assert board.sheet.about.count(". ") == 1
+    page = build_report(boards[:1], None)["report.html"].decode()
+    assert "Add independent Laplace" in page
+    assert "scale=0.3, in_training=false" in page
+    assert "warmup_steps" not in page
+
+
+def test_two_seeds_give_their_range_and_a_long_board_says_what_it_leaves_out():
+    seeds = [match("none", accuracy=a, seed=seed) for seed, a in enumerate((0.4, 0.716))]
+    assert board_table(ranked(seeds)[0]).cells[0][2] == "55.8% (40.0%–71.6%)"
+    files = build_report(ranked([match(f"d{i}", mse=i / 999) for i in range(25)] + seeds[:1]), None)
+    assert b"Bars show" not in files["report.html"]
+    drawn = base64.b64decode(re.search(rb'<img alt="Plot[^,]+,([^"]+)', files["report.html"])[1])
+    assert b"6 more; see the table" in drawn
+
+
+@pytest.mark.slow
+def test_the_latex_compiles():
+    played = [
+        match(name, mse=0.001 * (1 + i + seed / 7), seed=seed, guarantee="(ε=8, δ=1e-05)-DP")
+        for i, name in enumerate(["none", *HOSTILE_NAMES])
+        for seed in range(3)
+    ]
+    for one in played:
+        one.scores.update(bytes_sent=2048, client_macs=10**6, training_seconds=2.0)
+    boards = ranked(played)
+    listings = [Listing(boards), Listing(boards, matches=True), Listing(boards, columns=COSTS)]
+    body = "\n".join(as_latex(listing.table()) for listing in listings)
+    start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+    Path("paper.tex").write_text(f"{start}\n{body}\\end{{document}}")
+    command = [program("pdflatex"), "-halt-on-error", "-interaction=batchmode", "paper.tex"]
+    assert subprocess.run(command).returncode == 0, Path("paper.log").read_text()
