@@ -6,8 +6,9 @@ are. Below `threshold`, the alarm sounds.
 
 Departures: the authors' code has one formula for the overlap in honest runs and another under
 attack. A client cannot know which she is in, so this always uses the second. Honest training on
-digits then scores below their threshold of 0.5, so ours lies between that and FSHA's score. Check
-the false alarms on your own data.
+digits then scores below their threshold of 0.5, so ours lies between that and FSHA's score. Once
+the task is learnt, honest gradients lose their gap too, so only the first `checks` periods are
+judged, and a forger that waits is not caught. Check the false alarms on your own data.
 """
 
 import math
@@ -48,17 +49,21 @@ class Scrutinizer(Defense):
     """
 
     period: int = 50
-    threshold: float = 0.12
+    checks: int = 1
+    threshold: float = 0.1
 
     def __post_init__(self) -> None:
         require(self.period >= 4, "period must be at least 4")
+        require(self.checks >= 1, "checks must be at least 1")
         require(0 <= self.threshold <= 1, "threshold must be from 0 to 1")
 
     def setup(self, ctx: DefenseContext) -> None:
-        self.log = ctx.log
+        self.log, self.checked = ctx.log, 0
         self.history: list[list[float]] = []
 
     def judge_gradient(self, reply: Reply) -> Literal["step", "skip", "stop"]:
+        if self.checked == self.checks:
+            return "step"
         rows = F.normalize(reply.gradient.flatten(1), eps=1e-30)
         similarity, same = (1 + rows @ rows.T) / 2, reply.y[:, None] == reply.y
         groups = similarity[same.triu(1)], similarity[(~same).triu(1)]
@@ -68,5 +73,6 @@ class Scrutinizer(Defense):
         if len(self.history) < self.period:
             return "step"
         score, self.history = score_of(torch.tensor(self.history, dtype=torch.double)), []
+        self.checked += 1
         self.log("scrutinizer", score)
         return "stop" if score < self.threshold else "step"

@@ -1,16 +1,13 @@
 """A board as an MLflow experiment: one run per defense, behind a saved view that shows ranks."""
 
-import json
-import math
 import time
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from urllib.parse import quote
 
 from arena.hashing import digest
-from arena.leaderboards import explaining, wording
+from arena.leaderboards import explaining, saved_views, wording
 from arena.leaderboards.formats import markdown_text
 from arena.leaderboards.match_runs import MatchRuns, mlflow_key
 from arena.leaderboards.pictures import thumbnail
@@ -22,8 +19,16 @@ from arena.leaderboards.standings import Standing
 from arena.store.records import UNDEFENDED
 
 _VIEW = "board"
-_RUNS = "runs?workflowType=machine_learning"
-_DIGITS = 4
+_DIGITS, _LISTED, _DESCRIPTION = 4, 20, 5000
+_RELOADING = "MLflow forgets these columns on a reload, unless you press Override saved view first."
+
+
+def _metrics(row: Row) -> dict[str, float]:
+    return {
+        mlflow_key(name): float(f"{value:.{_DIGITS}g}" if isinstance(value, float) else value)
+        for name, value in row.items()
+        if isinstance(value, int | float) and not isinstance(value, bool)
+    }
 
 
 class BoardRuns:
@@ -37,16 +42,24 @@ class BoardRuns:
 
     @property
     def link(self) -> str:
-        """Relative to the server. Any further parameter would switch the saved view off."""
-        return f"{self.path}/{_RUNS}&viewStateShareKey={_VIEW}"
+        """Relative to the server."""
+        return saved_views.link(self.experiment, _VIEW)
 
     def sync(self, edition: str, report: Callable[[], dict[str, bytes]]) -> None:
-        wanted = {standing.entry.version for standing in self.board.standings}
+        wanted = {
+            s.entry.version: row
+            for s, row in zip(self.board.standings, self.board.rows, strict=True)
+        }
         runs: dict[str, Any] = {}
         for run in sorted(self.tracking.runs(self.experiment), key=lambda run: run.info.run_id):
-            version = run.data.tags.get("arena.row")
-            if version and (version not in wanted or runs.setdefault(version, run) is not run):
-                self.tracking.remove(run)
+            if version := run.data.tags.get("arena.row"):
+                # A metric cannot be deleted, so a row that has lost one starts afresh.
+                fits = (
+                    version in wanted
+                    and run.data.metrics.keys() <= _metrics(wanted[version]).keys()
+                )
+                if not fits or runs.setdefault(version, run) is not run:
+                    self.tracking.remove(run)
         for standing in self.board.standings:
             if standing.entry.version not in runs:
                 tags = {"arena.row": standing.entry.version, "mlflow.runName": standing.name[:250]}
@@ -59,13 +72,14 @@ class BoardRuns:
         report_link = f"[Full report]({self.path}/runs/{holder.info.run_id}/artifacts/{REPORT})"
         for standing, row in zip(self.board.standings, self.board.rows, strict=True):
             self._write_row(runs[standing.entry.version], standing, row, report_link)
-        if holder.data.tags.get("arena.report") != edition:
+        is_there = REPORT in self.matches.artifacts(holder)
+        if holder.data.tags.get("arena.report") != edition or not is_there:
             self._write_report(holder.info.run_id, report())
             self.client.set_tag(holder.info.run_id, "arena.report", edition)
         self._describe(report_link)
 
     def _write_row(self, run: Any, standing: Standing, row: Row, report_link: str) -> None:
-        from mlflow.entities import Metric, RunTag
+        from mlflow.entities import Metric, Param, RunTag
 
         seeds = wording.seed_count(row["seeds"])
         tags = {
@@ -73,23 +87,25 @@ class BoardRuns:
             "mlflow.note.content": self._description(standing, row, report_link),
             "status": row["status"],
             "attack": wording.attack_name(row["attack"], row["epoch"]),
-            "notes": ", ".join([*["tied"] * row["tied"], *wording.remarks(row), seeds]),
+            "notes": ", ".join([*["tied"] * row["tied"], *wording.remarks(row), seeds])
+            + (f": {row['reason'][:300]}" if row["reason"] else ""),
         }
         stamp = digest(row, tags, self.matches.pictures_allowed)
-        if run.data.tags.get("arena.stamp") == stamp and run.info.status != "RUNNING":
+        is_written = run.data.tags.get("arena.stamp") == stamp and run.info.status == "FINISHED"
+        if is_written and not self.matches.pictures_lost:
             return
-        # A metric cannot be deleted, and of two values the later timestamp wins.
-        values = dict.fromkeys(run.data.metrics, math.nan) | {
-            mlflow_key(name): float(f"{value:.{_DIGITS}g}")
-            for name, value in row.items()
-            if isinstance(value, int | float) and not isinstance(value, bool)
-        }
+        parameters = {mlflow_key(name): text for name, text in standing.entry.parameters.items()}
         now, run_id = int(time.time() * 1000), run.info.run_id
-        # A colleague's clock may be ahead.
+        # Of two values the later timestamp wins, and a colleague's clock may be ahead.
         now = max(now, int(run.data.tags.get("arena.written", 0)) + 1)
         self.client.log_batch(
             run_id,
-            [Metric(name, value, now, 0) for name, value in values.items()],
+            [Metric(name, value, now, 0) for name, value in _metrics(row).items()],
+            [
+                Param(name, value[:6000])
+                for name, value in parameters.items()
+                if name not in run.data.params
+            ],
             tags=[RunTag(k, v) for k, v in (tags | {"arena.written": str(now)}).items()],
         )
         if row["rank"] and self.matches.pictures_allowed:
@@ -97,22 +113,43 @@ class BoardRuns:
             if image := thumbnail(match, self.matches.results, self.board.sheet):
                 self.client.log_image(run_id, image, "reconstructions.png")
         self.client.set_tag(run_id, "arena.stamp", stamp)
-        self.client.set_terminated(run_id, "FINISHED" if row["rank"] else "FAILED")
+        trained = round(1000 * (row["training_seconds"] or 0))
+        self.client.set_terminated(run_id, "FINISHED", run.info.start_time + trained)
 
     def _description(self, standing: Standing, row: Row, report_link: str) -> str:
         matches = f"#/experiments/{self.matches.experiment.experiment_id}"
-        query = quote(f"tags.defense_version = '{standing.entry.version}'")
-        lines = [f"{report_link} · [All its matches]({matches}/{_RUNS}&searchFilter={query})", ""]
+        own = f"tags.defense_version = '{standing.entry.version}'"
+        view = self._match_view(standing.entry.version, standing.name, own)
+        lines = [f"{report_link} · [All its matches]({view})", ""]
         if row["reason"]:
             lines.append(f"{row['status'].capitalize()}: {markdown_text(row['reason'][:1000])}\n")
         score, label = self.board.sheet.ranking, standing.roster.label
         listed = sorted(standing.counted, key=lambda m: (m.seed, label(m.attack), m.epoch or 0))
-        for match in listed[:20]:
+        for match in listed[:_LISTED]:
             if run_id := self.matches.run_id(match):
                 name = markdown_text(wording.attack_name(label(match.attack), match.epoch)[:100])
                 result = wording.number(score, match.scores.get(score.name))
                 lines.append(f"- [{name}, seed {match.seed}]({matches}/runs/{run_id}): {result}")
+        if len(listed) > _LISTED:
+            lines.append(f"- [and {len(listed) - _LISTED} more]({view})")
         return "\n".join(lines)
+
+    def _match_view(self, key: str, name: str, also: str = "") -> str:
+        """A view sets the filter too, so that none lingers from the page before."""
+        sheet = self.board.sheet
+        query = " and ".join(filter(None, [f"params.track = '{sheet.name}'", also]))
+        return saved_views.save(
+            self.client,
+            self.matches.experiment,
+            saved_views.View(
+                key=f"{sheet.name}-{key}",
+                name=f"{sheet.name}: {name}",
+                metrics=[sheet.ranks_by, "accuracy", *sheet.beside],
+                ascending=sheet.ranking.private == "higher",
+                tags={"flags": 160},
+                query=query,
+            ),
+        )
 
     def _write_report(self, run_id: str, files: dict[str, bytes]) -> None:
         with TemporaryDirectory() as folder:
@@ -120,30 +157,19 @@ class BoardRuns:
             self.client.log_artifacts(run_id, folder)
 
     def _describe(self, report_link: str) -> None:
-        sheet = self.board.sheet
-        scores = map(mlflow_key, ("accuracy", sheet.ranks_by, *sheet.beside))
-        metrics = {"rank": 70} | {name: max(90, 60 + 6 * len(name)) for name in scores}
-        widths = {f"metrics.`{name}`": width for name, width in metrics.items()}
-        widths |= {"tags.`notes`": 320, "tags.`attack`": 160}
-        state = {
-            "orderByKey": "metrics.`rank`",
-            "orderByAsc": True,
-            "selectedColumns": list(widths),
-            "columnOrder": list(widths),
-            "columnWidths": widths,
-        }
-        view = {"name": "Ranked board", "createdAt": self.experiment.creation_time}
-        remarks = [*wording.warnings(self.board), *wording.notes(self.board)]
-        notes = [f"- {markdown_text(note[:400])}" for note in remarks]
-        info = self.board.info
-        headline = f"{info.note} {explaining.finding(self.board)}".strip()
-        matches = f"[All matches](#/experiments/{self.matches.experiment.experiment_id}/{_RUNS})"
-        tags = {
-            f"mlflow.sharedViewState.{_VIEW}": json.dumps(view | {"state": json.dumps(state)}),
-            "mlflow.note.content": "\n".join(
-                [f"{markdown_text(headline)} {report_link} · {matches}", "", *notes]
-            )[:5000],
-        }
-        for name, value in tags.items():
-            if self.experiment.tags.get(name) != value:
-                self.client.set_experiment_tag(self.experiment.experiment_id, name, value)
+        board, sheet = self.board, self.board.sheet
+        metrics, tags = ["rank", "accuracy", sheet.ranks_by], {"notes": 260, "attack": 120}
+        view = saved_views.View(_VIEW, "Ranked board", metrics, True, tags, sheet.beside)
+        saved_views.save(self.client, self.experiment, view)
+        headline = markdown_text(f"{board.info.note} {explaining.finding(board)}".strip())
+        lines = [f"{headline} {report_link} · [All matches]({self._match_view('all', 'all')})", ""]
+        for remark in (*wording.warnings(board), *wording.notes(board, signs=False), _RELOADING):
+            line = f"- {markdown_text(remark[:400])}"
+            if len("\n".join([*lines, line])) < _DESCRIPTION - 100:
+                lines.append(line)
+            elif "more in the report" not in lines[-1]:
+                lines.append("- There is more in the report.")
+        if self.experiment.tags.get("mlflow.note.content") != (text := "\n".join(lines)):
+            self.client.set_experiment_tag(
+                self.experiment.experiment_id, "mlflow.note.content", text
+            )

@@ -1,5 +1,6 @@
 """One MLflow run per match. Each carries its record, so a shared server can be ranked."""
 
+import itertools
 import json
 import math
 import re
@@ -50,6 +51,23 @@ class MatchRuns:
         self.experiment = tracking.experiment(f"{info.id}-matches", name)
         self.logged: dict[str, tuple[Any, Match]] = {}
         self.refresh()
+        self.pictures_lost = self._has_lost_pictures()
+
+    def artifacts(self, run: Any) -> set[str]:
+        return {file.path for file in self.client.list_artifacts(run.info.run_id)}
+
+    def _has_lost_pictures(self) -> bool:
+        """Judged by one run, since the artifacts are deleted as a folder."""
+        pictured = (
+            run
+            for run, m in self.logged.values()
+            if run.data.tags.get("arena.pictures") == "yes" and self._thumbnail(m)
+        )
+        return any(not self.artifacts(run) for run in itertools.islice(pictured, 1))
+
+    def _thumbnail(self, match: Match) -> Any:
+        sheets = (sheet for sheet in self.info.sheets if sheet.name == match.track)
+        return next((thumbnail(match, self.results, sheet) for sheet in sheets), None)
 
     @property
     def pictures_allowed(self) -> bool:
@@ -116,6 +134,7 @@ class MatchRuns:
         whole = (
             run is not None
             and run.info.status == _RUN_STATUS[match.status]
+            and not self.pictures_lost
             and pictures in (run.data.tags.get("arena.pictures"), "no")
         )
         if run is None:
@@ -162,10 +181,12 @@ class MatchRuns:
             params |= {f"{entry.role}.{key}": value for key, value in entry.parameters.items()}
         chosen = match.search.chosen if match.search else {}
         self._write(run, tags, params | {f"chosen.{k}": str(v) for k, v in chosen.items()}, points)
-        for sheet in self.info.sheets if self.pictures_allowed else ():
-            if sheet.name == match.track and (image := thumbnail(match, self.results, sheet)):
-                self.client.log_image(run.info.run_id, image, "reconstructions.png")
-        self.client.set_terminated(run.info.run_id, _RUN_STATUS[match.status])
+        if self.pictures_allowed and (image := self._thumbnail(match)):
+            self.client.log_image(run.info.run_id, image, "reconstructions.png")
+        end = run.info.start_time + round(
+            1000 * (match.seconds or 0)
+        )  # So Duration is the attack's.
+        self.client.set_terminated(run.info.run_id, _RUN_STATUS[match.status], end)
 
     def _write(
         self,

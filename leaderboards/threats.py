@@ -23,7 +23,7 @@ def _cell(board: Board, row: Row | None) -> str:
     marks += [flag for flag in ("bypassed", "unbroken", "uninformative") if flag in row["flags"]]
     pooled = (column for column in board.sheet.columns if column.pooled and row[column.name])
     marks += [
-        f"{c.heading.lower()} {wording.number(c, row[c.name])}" for c in pooled if not c.digits
+        f"{c.heading.lower()} {wording.number(c, row[c.name])}" for c in pooled if c.digits is None
     ]
     score = wording.number(board.sheet.ranking, row[board.sheet.ranks_by])
     return f"{score} ({', '.join(marks)})" if marks else score

@@ -107,7 +107,8 @@ def warnings(board: Board) -> list[str]:
     return found
 
 
-def notes(board: Board) -> list[str]:
+def notes(board: Board, signs: bool = True) -> list[str]:
+    """Without `signs`, for a table that has no arrows, intervals or marks for ties."""
     rows = board.rows
     if not rows:
         return []
@@ -115,16 +116,23 @@ def notes(board: Board) -> list[str]:
     lines = [
         board.info.note,
         f"Most private first, among entries that lose at most {board.info.accuracy_budget:g} "
-        "points of accuracy; the others follow. Arrows point to what a defender wants.",
+        "points of accuracy; the others follow."
+        + " Arrows point to what a defender wants."
+        * signs,
         "Single seed: no intervals, and close ranks may swap with another seed."
         if seeds == 1
+        else f"Means over {seeds} seeds."
+        if not signs
         else "Mean and range of 2 seeds, which are too few for an interval."
         if seeds == 2
         else f"Mean ± 95% interval over {seeds} seeds; or their range, where that would pass zero.",
         board.unused_seeds,
     ]
     if any(row["tied"] for row in rows):
-        lines.append("= marks entries whose privacy scores these measurements cannot tell apart.")
+        mark = "=" if signs else "“tied”"
+        lines.append(
+            f"{mark} marks entries whose privacy scores these measurements cannot tell apart."
+        )
     if close := board.too_close():
         pairs = [f"{name} from {' or '.join(below)}" for name, below in close.items()]
         lines.append(f"Despite their ranks, these measurements cannot tell {examples(pairs)}.")

@@ -62,16 +62,28 @@ def test_the_printed_link_lands_on_the_ranked_board(page, board):
         for index, row in enumerate(board):
             line = page.locator(f'[role="row"][row-index="{index}"]')
             expect(line.get_by_text(row["defense"], exact=True)).to_be_visible()
-            for score in ("rank", "accuracy", "mse"):
+            expect(line.locator('[col-id*="notes"]')).to_be_in_viewport()
+            for score in ("rank", "accuracy", "aligned_mse"):
                 cell = line.locator(
                     f'[col-id*="metric"][col-id$="{score}"], [col-id="metrics.`{score}`"]'
                 ).first
                 expect(cell).to_be_in_viewport()
                 assert float(cell.inner_text()) == pytest.approx(row[score], abs=1e-4)
+        page.get_by_text("Override saved view", exact=True).click()
+        page.reload()
+        expect(page.locator('[role="gridcell"][col-id$="aligned_mse"]')).to_have_count(len(board))
+        everything = page.get_by_text("All matches").get_attribute("href")
         page.get_by_text("topk", exact=True).click()
-        page.goto(
-            page.url.partition("#")[0] + page.get_by_text("linear, seed 0").get_attribute("href")
+        server, one = (
+            page.url.partition("#")[0],
+            page.get_by_text("linear, seed 0").get_attribute("href"),
         )
+        page.get_by_text("All its matches").click()
+        scored = page.locator('[role="row"] [role="gridcell"][col-id$="aligned_mse"]')
+        expect(scored).to_have_count(1)
+        page.goto(server + everything)
+        expect(scored).to_have_count(len(board))
+        page.goto(server + one)
         expect(page.get_by_text("topk vs linear, seed 0").first).to_be_visible()
         page.goto(f"{page.url}/artifacts/reconstructions.png")
         expect(page.locator('img[src^="data:image"], img[src^="blob:"]').last).to_be_visible()

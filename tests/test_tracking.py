@@ -32,6 +32,14 @@ def test_one_folder_through_new_entries_edits_crashes_and_a_move():
     assert run.data.params["attack.draws"] == "4"
     assert len(logged.client.get_metric_history(run.info.run_id, "train.loss")) == 2
 
+    assert run.info.end_time - run.info.start_time == round(1000 * run.data.metrics["seconds"])
+    (topk,) = (row for row in logged.runs("activations board") if row.info.run_name == "topk")
+    assert topk.data.params["keep"] == "0.15"
+    shutil.rmtree(out / "mlflow-artifacts")
+    play(out, ["topk"])
+    assert all(logged.client.list_artifacts(r.info.run_id) for r in [topk, *logged.matches()])
+    assert "report.html" in logged.artifacts()
+
     # As a driver leaves things when it is killed while logging.
     logged.client.update_run(run.info.run_id, status="RUNNING")
     logged.client.create_run(run.info.experiment_id, tags=run.data.tags)
@@ -39,6 +47,9 @@ def test_one_folder_through_new_entries_edits_crashes_and_a_move():
     play(out, [HOSTILE_NAMES[0]], plugins=[plugin])
     assert sorted(r.info.status for r in logged.matches()) == ["FAILED", "FINISHED", "FINISHED"]
     assert logged.ranks()[HOSTILE_NAMES[0]] is None
+    (row,) = (r for r in logged.runs("activations board") if "rank" not in r.data.metrics)
+    assert (row.info.status, "mse" in row.data.metrics) == ("FINISHED", False)
+    assert "ValueError" in row.data.tags["notes"]
     for finished in (r for r in logged.matches() if r.info.status == "FINISHED"):
         assert len(logged.client.get_metric_history(finished.info.run_id, "mse")) == 1
 

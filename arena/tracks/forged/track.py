@@ -16,10 +16,32 @@ from arena.tracks.seating import SeatedTrack
 
 FIRST_HONEST_SEED = 1_000_000
 _ALARMS = [
-    Column(name="caught", heading="Caught", private="higher"),
-    Column(name="alarm_step", heading="Alarm step", private="lower", digits=0),
-    Column(name="mse_at_alarm", heading="MSE at alarm", private="higher", digits=4),
-    Column(name="false_alarms", heading="False alarms", private="lower"),
+    Column(
+        name="caught",
+        heading="Caught",
+        meaning="The share of attacks that raised the alarm.",
+        private="higher",
+    ),
+    Column(
+        name="alarm_step",
+        heading="Alarm step",
+        meaning="The server's step at which it sounded.",
+        private="lower",
+        digits=0,
+    ),
+    Column(
+        name="mse_at_alarm",
+        heading="MSE at alarm",
+        meaning="The error of what had leaked by then.",
+        private="higher",
+        digits=4,
+    ),
+    Column(
+        name="false_alarms",
+        heading="False alarms",
+        meaning="The share of honest trainings that it stopped.",
+        private="lower",
+    ),
 ]
 _NOTES = [
     "A forger does not train the task, so accuracy means little here. Each row shows the accuracy, "
