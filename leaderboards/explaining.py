@@ -70,7 +70,7 @@ def glossary(board: Board, table: wording.Table) -> Iterator[tuple[str, str]]:
     """Each term that the table uses."""
     used = " ".join([*table.headings, *(cell for cells in table.cells for cell in cells)])
     for column in board.sheet.columns:
-        if column.meaning and wording.heading(column) in table.headings:
+        if column.meaning and not column.best_of and wording.heading(column) in table.headings:
             direction = f" A defender wants it {column.private}." * bool(column.private)
             yield column.heading, column.meaning + direction
     yield from ((term, text) for term, text in _TERMS.items() if term in f"{used} Controls")

@@ -63,7 +63,8 @@ def test_every_term_is_defined_and_entries_show_their_own_parameters(arena):
     boards = boards_of(arena.play(["laplace(scale=0.3)"], attacks).played)
     for board in boards:
         table = board_table(board)
-        terms = dict(explaining.glossary(board, table))
+        terms = dict(listed := list(explaining.glossary(board, table)))
+        assert len(terms) == len(listed)
         undefined = {heading.rstrip(" ↑↓") for heading in table.headings} - terms.keys()
         assert undefined == {"Defense", "Notes"}
         assert terms.keys() >= {"none", "Pareto"}
