@@ -12,7 +12,7 @@ from http.client import HTTPConnection, HTTPException
 import psutil
 
 from arena.errors import InputError, StageError
-from arena.leaderboards.tracking import ARTIFACTS, Tracking
+from arena.leaderboards.tracking import Tracking
 from arena.offline import MLFLOW_ENVIRONMENT
 
 HOST = "127.0.0.1"
@@ -32,7 +32,7 @@ def claim_port(port: int | None) -> int:
 def serving(tracking: Tracking, port: int) -> Iterator[subprocess.Popen[bytes]]:
     """Run a server that answers by the time the block starts, and is gone when it ends."""
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--backend-store-uri", tracking.uri]
-    command += ["--artifacts-destination", (tracking.folder / ARTIFACTS).as_uri()]
+    command += ["--artifacts-destination", tracking.artifacts.as_uri()]
     # The defaults start sixteen processes.
     command += ["--host", HOST, "--port", str(port), "--workers", "1"]
     environment = os.environ | MLFLOW_ENVIRONMENT | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}

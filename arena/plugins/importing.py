@@ -66,6 +66,7 @@ def _unload(names: set[str]) -> None:
 
 def load_file(path: Path) -> ModuleType:
     """Import a plugin file. It may import modules beside it or in the current folder."""
+    path = path.expanduser()
     require(path.is_file(), f"There is no plugin file {path}")
     require(path.suffix == ".py", f"A plugin file ends in .py, and {path} does not")
     path = path.resolve()
