@@ -62,6 +62,5 @@ class Boards:
         return found, damaged
 
     def _read(self, folder: str) -> dict[str, Any]:
-        # Finder and Explorer leave files of their own in folders that are copied.
-        names = [n for n in self.volume.listing(folder) if n.endswith(".json") and "/." not in n]
+        names = [name for name in self.volume.listing(folder) if name.endswith(".json")]
         return {name: self.volume.read_json(name) for name in names}

@@ -1,5 +1,6 @@
 """The output folder: where the store, the MLflow database and the report are."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,11 +17,16 @@ DEFAULT_OUT = "arena-out"
 _LAST = "last.json"
 
 
+def _absolute(typed: str | Path) -> Path:
+    # As in a shell, and unlike Path.expanduser, ~name stays as it is if there is no such user.
+    return Path(os.path.expanduser(typed)).absolute()  # noqa: PTH111
+
+
 class Output:
     def __init__(self, folder: str | Path, store: str | None = None) -> None:
-        self.folder = Path(folder).expanduser().absolute()
+        self.folder = _absolute(folder)
         require(not self.folder.is_file(), f"The output folder {self.folder} is a file")
-        self.store = store if store is None or "://" in store else str(Path(store).absolute())
+        self.store = store if store is None or "://" in store else str(_absolute(store))
         self.volume = Volume(self.store or self.folder / "store")
         self.boards, self.results = Boards(self.volume), StageCache(self.volume)
         self.cache = self.folder / "cache"
@@ -62,6 +68,12 @@ def last_played(folder: str | Path, board: str | None = None) -> Played:
     last = Volume(output.folder).read_json(_LAST)
     if last:
         output = Output(folder, last["store"])
+    elif (output.folder / _LAST).exists():
+        notice(
+            f"{output.folder / _LAST} is damaged, so the last run's board and store are unknown. "
+            f"Looking in {output.volume}, which may hold only older boards. Repeating the last "
+            "arena run mends this"
+        )
     output.volume.check_format()
     known = output.boards.ids() if board or not last else [last["board"]]
     if board and board not in known:

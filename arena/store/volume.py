@@ -10,7 +10,8 @@ from typing import Any
 from arena.errors import InputError, StageError
 from arena.hashing import digest
 from arena.notices import without_passwords
-from arena.store.atomic import replacing
+from arena.store.atomic import ReadOnly, replacing
+from arena.store.names import is_ours
 
 FORMAT = 2
 _MARKER = "format.json"
@@ -57,6 +58,8 @@ class Volume:
                     f"The disk that holds {self} is full. Make room (arena store --prune may "
                     "help) and run the same command again"
                 ) from error
+            if isinstance(error, ReadOnly):
+                raise StoreError(str(error)) from error
             raise StoreError(f"Cannot {verb} the store {self}: {error}") from error
 
     def read(self, name: str) -> bytes | None:
@@ -82,13 +85,17 @@ class Volume:
             self._fs.delete_file(f"{self._root}/{name}")
 
     def listing(self, folder: str) -> dict[str, Any]:
-        """Every file below a folder, with its `size` and `mtime`."""
+        """The arena's own files below a folder, each with its `size` and `mtime`."""
         from pyarrow import fs
 
         selector = fs.FileSelector(f"{self._root}/{folder}", allow_not_found=True, recursive=True)
         with self._explained("list"):
             found = self._fs.get_file_info(selector)
-        return {info.path[len(self._root) + 1 :]: info for info in found if info.is_file}
+        files = {}
+        for info in found:
+            with suppress(UnicodeDecodeError):  # Such a name is not ours either.
+                files[info.path[len(self._root) + 1 :]] = info
+        return {name: info for name, info in files.items() if info.is_file and is_ours(name)}
 
     def read_json(self, name: str) -> Any:
         """The value, or None if the file is missing or damaged."""

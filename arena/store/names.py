@@ -1,0 +1,21 @@
+"""Which files in a store are the arena's. All others are never read, counted or removed."""
+
+import re
+
+from arena.store.atomic import DRAFT_SUFFIX
+
+_KEY, _BOARD = "[0-9a-f]{24}", "boards/[0-9a-f]{12}"
+_OURS = re.compile(
+    rf"""
+    stages/{_KEY}\.(json|diverged\.json|[0-9a-f]{{16}}\.safetensors)
+    | checkpoints/{_KEY}\.bin
+    | {_BOARD}/(board|(entries|matches)/{_KEY})\.json
+    | (stages|checkpoints|{_BOARD}(/entries|/matches)?)/[0-9a-f]{{32}}{re.escape(DRAFT_SUFFIX)}
+    """,
+    re.VERBOSE,
+)
+
+
+def is_ours(name: str) -> bool:
+    """Whether the arena could have written a file of this name, relative to the store."""
+    return _OURS.fullmatch(name) is not None
