@@ -3,18 +3,19 @@
 import functools
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
 from filelock import FileLock
 
 from arena.hashing import digest
 from arena.leaderboards.board_runs import BoardRuns
+from arena.leaderboards.database import DATABASE
 from arena.leaderboards.match_runs import MatchRuns
 from arena.leaderboards.ranking import rank_all
 from arena.leaderboards.report import build_report, edition
 from arena.leaderboards.shelf import save_reports, saved_report
-from arena.leaderboards.tracking import DATABASE, Tracking
+from arena.leaderboards.tracking import Tracking
 from arena.notices import notice, without_passwords
 from arena.store.output import Output, Played
 from arena.store.records import BoardInfo, Match
@@ -68,10 +69,9 @@ class Publisher:
         except Exception as error:
             where = self.tracking.named_uri or self.output.folder / DATABASE
             reason = (str(error).strip() or type(error).__name__).splitlines()[0][:200]
-            mend = "" if self.tracking.named_uri else " If the file is damaged, delete it."
             notice(
                 without_passwords(f"Cannot log to MLflow at {where}: {reason}\n")
-                + f"{reassurance}, and the next run fills MLflow in.{mend}"
+                + f"{reassurance}, and the next run fills MLflow in."
             )
             return False
         return True
@@ -81,10 +81,13 @@ class Publisher:
         if self._thread.is_alive():
             self._stop(patience=None)
         save_reports(run)
-        for played in {one.info.id: one for one in (*run, *also)}.values():
-            sync = functools.partial(self._sync, played)
-            if not self._attempt(sync, "The results are safe in the store"):
-                return
+        boards = {one.info.id: one for one in (*run, *also)}
+        if self._sync_all(boards.values()) and self.tracking.was_set_aside:
+            self._sync_all(one for one in run[-1].with_neighbours() if one.info.id not in boards)
+
+    def _sync_all(self, boards: Iterable[Played]) -> bool:
+        syncs = (functools.partial(self._sync, played) for played in boards)
+        return all(self._attempt(sync, "The results are safe in the store") for sync in syncs)
 
     def _sync(self, played: Played) -> None:
         matches = self._runs(played.info)

@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from arena.leaderboards.database import ARTIFACTS, DATABASE, WAIT_SECONDS, open_database, uri_of
 from arena.offline import silence_mlflow
 
-DATABASE, ARTIFACTS = "mlflow.db", "mlflow-artifacts"
 _EXPERIMENT_TAG = "arena.experiment"
 
 
@@ -21,15 +21,15 @@ class Tracking:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.named_uri = os.environ.get("MLFLOW_TRACKING_URI") or None
+        self.was_set_aside = False
 
     @property
     def uri(self) -> str:
-        from sqlalchemy import URL
+        return self.named_uri or uri_of(self.folder / DATABASE)
 
-        return (
-            self.named_uri
-            or URL.create("sqlite", database=str(self.folder / DATABASE)).render_as_string()
-        )
+    @property
+    def artifacts(self) -> Path:
+        return self.folder / ARTIFACTS
 
     @cached_property
     def client(self) -> Any:
@@ -41,15 +41,16 @@ class Tracking:
         from mlflow import MlflowClient
 
         logging.getLogger("mlflow").setLevel(logging.ERROR)
-        client = MlflowClient(self.uri)
-        if self.named_uri is None:
-            self._follow_move()
+        if self.named_uri:
+            return MlflowClient(self.named_uri)
+        client, self.was_set_aside = open_database(self.folder)
+        self._follow_move()
         return client
 
     def _follow_move(self) -> None:
         """MLflow stores absolute artifact paths and has no call to change them."""
-        here = (self.folder / ARTIFACTS).as_uri()
-        with closing(sqlite3.connect(self.folder / DATABASE, timeout=60)) as database, database:
+        here = self.artifacts.as_uri()
+        with closing(sqlite3.connect(self.folder / DATABASE, WAIT_SECONDS)) as database, database:
             ours = database.execute(
                 "SELECT experiment_id, artifact_location, value FROM experiments "
                 "JOIN experiment_tags USING (experiment_id) WHERE key = ?",
@@ -80,7 +81,7 @@ class Tracking:
             return min(found, key=lambda e: (e.creation_time, e.experiment_id), default=None)
 
         if (experiment := find()) is None:
-            location = None if self.named_uri else f"{(self.folder / ARTIFACTS).as_uri()}/{key}"
+            location = None if self.named_uri else f"{self.artifacts.as_uri()}/{key}"
             tags = {_EXPERIMENT_TAG: key, "mlflow.experimentKind": "custom_model_development"}
             try:
                 client.create_experiment(name, location, tags)

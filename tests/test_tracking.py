@@ -1,11 +1,14 @@
 import shutil
 import socket
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from arena import tournament
 from arena.cli.main import main
+from arena.leaderboards import database
 from arena.leaderboards.server import claim_port, serving
 from arena.leaderboards.tracking import Tracking
 from support import HOSTILE_NAMES, Logged, write_plugin
@@ -51,6 +54,62 @@ def test_one_folder_through_new_entries_edits_crashes_and_a_move():
         "plots",
         "tables",
     }
+
+
+def garble_a_table(file):
+    with closing(sqlite3.connect(file)) as connection:
+        query = (
+            "SELECT rootpage, page_size FROM sqlite_master, pragma_page_size WHERE name = 'runs'"
+        )
+        page, size = connection.execute(query).fetchone()
+    with file.open("r+b") as opened:
+        opened.seek((page - 1) * size)
+        opened.write(b"\xff" * size)
+
+
+def leave_half_made(file):
+    """As Ctrl-C did in the first release: the tables of some migrations, and no note of them."""
+    with closing(sqlite3.connect(file)) as connection:
+        connection.executescript("DELETE FROM alembic_version; DROP TABLE latest_metrics")
+
+
+@pytest.mark.slow
+def test_a_bad_database_is_set_aside_and_every_board_is_rebuilt(capsys):
+    play("out", [], settings={"training.epochs": 1})
+    play("out", ["topk"])
+    for count, harm in enumerate(
+        [leave_half_made, garble_a_table, lambda f: f.write_text("?" * 99)]
+    ):
+        # Under a new name, since MLflow checks a database only once per process.
+        out = shutil.copytree("out", Path(f"copy{count}").absolute())
+        harm(out / "mlflow.db")
+        harmed = (out / "mlflow.db").stat().st_ino
+        play(out, ["topk"])
+        assert "It is rebuilt" in capsys.readouterr().err
+        assert [p.stat().st_ino for p in out.glob("mlflow-damaged-*/mlflow.db")] == [harmed]
+        tracking = Tracking(out)
+        matches = [e for e in tracking.client.search_experiments() if " matches " in e.name]
+        assert sorted(len(list(tracking.runs(one))) for one in matches) == [1, 2]
+
+
+def test_an_interrupted_database_is_never_put_in_place(tmp_path, monkeypatch):
+    def interrupt(engine):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("mlflow.store.db.utils._upgrade_db", interrupt)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            database.open_database(tmp_path)
+    assert [path.suffix for path in tmp_path.iterdir()] == [".draft"]
+
+
+def test_a_busy_database_stays_where_it_is(tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "WAIT_SECONDS", 0)
+    with closing(sqlite3.connect(tmp_path / "mlflow.db")) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        with pytest.raises(sqlite3.OperationalError, match="locked"):
+            database.open_database(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["mlflow.db"]
 
 
 def test_a_server_that_is_down_holds_nothing_up_and_is_filled_in_later(monkeypatch, capsys):
