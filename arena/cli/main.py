@@ -2,12 +2,12 @@
 
 import argparse
 import importlib
-import os
 import signal
 import sys
 from collections.abc import Sequence
 
 from arena import __version__
+from arena.cli.streams import discard, forgiving_streams
 from arena.errors import InputError, StageError
 from arena.notices import notice
 
@@ -125,11 +125,18 @@ def _parser() -> argparse.ArgumentParser:
 
     store = command("store", "Show the store's size.")
     store.add_argument("--prune", action="store_true", help="remove what no board needs")
+
+    doctor = command("doctor", "Try every kind of stage on this machine's devices.", None)
+    doctor.add_argument("--serial", action="store_true", help="do not try Ray")
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parsed = _parser().parse_args(arguments)
+    with forgiving_streams():
+        return _dispatch(_parser().parse_args(arguments))
+
+
+def _dispatch(parsed: argparse.Namespace) -> int:
     # Schedulers and `kill` send SIGTERM; it deserves the same orderly stop as Ctrl-C.
     # SIGINT is named too because a shell starts background jobs with it ignored.
     stops = (signal.SIGINT, signal.SIGTERM)
@@ -141,8 +148,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except InputError as error:
         notice(f"arena: {error}")
         return BAD_INPUT
-    except BrokenPipeError:  # As in `arena board | head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (
+        BrokenPipeError
+    ):  # Bytes bypass the forgiving stream: `arena board --format html | head`.
+        discard(sys.stdout)
         return FAILED
     except (StageError, OSError) as error:
         notice(f"arena: {error}")
