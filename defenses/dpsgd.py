@@ -42,6 +42,18 @@ def calibrate(epsilon: float, delta: float, rounds: int, epochs: int) -> tuple[f
         return noise, accountant.get_epsilon(delta)
 
 
+@functools.cache
+def lowest_epsilon(delta: float) -> float:
+    """The accountant proves no less, whatever the noise and however short the training."""
+    from opacus.accountants import RDPAccountant
+    from opacus.accountants.utils import MAX_SIGMA
+
+    accountant = RDPAccountant()
+    accountant.history = [(MAX_SIGMA / 2, 1.0, 1)]
+    with warnings.catch_warnings(action="ignore"):
+        return float(accountant.get_epsilon(delta))
+
+
 def _contiguous(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
     """Opacus unfolds a convolution's input by strides, and silently misreads channels-last.
 
@@ -71,6 +83,13 @@ class DpSgd(Defense):
         require(self.clip > 0, "clip must be above 0")
         if find_spec("opacus") is None:
             raise ModuleNotFoundError("Opacus is not installed; run pip install opacus")
+        # Every delta allows an epsilon of 1, and importing Opacus takes seconds.
+        lowest = lowest_epsilon(self.delta) if self.epsilon < 1 else 0.0
+        require(
+            self.epsilon > lowest,
+            f"no noise meets epsilon={self.epsilon:g} at delta={self.delta:g}; raise delta, or "
+            f"epsilon to {math.ceil(100 * lowest) / 100:g}",
+        )
 
     def plan(self, phases: list[Phase]) -> list[Phase]:
         return [replace(phase, sampling="poisson", fit_normalisation=False) for phase in phases]

@@ -131,6 +131,14 @@ def test_public_pre_training_gets_no_noise(arena):
     assert list(map(torch.equal, tight, loose)) == [True, False]
 
 
+def test_an_epsilon_that_no_noise_meets_is_refused_before_any_training(arena):
+    with pytest.raises(ValueError, match="budget is too low"):
+        dpsgd.calibrate(0.36, 1e-12, rounds=1, epochs=2)
+    with pytest.raises(InputError, match=r"raise delta, or epsilon to 0\.37"):
+        arena.prepare(["dpsgd(epsilon=0.36, delta=1e-12)"])
+    assert dpsgd.calibrate(dpsgd.DpSgd(0.37, 1e-12).epsilon, 1e-12, 1, 2)[1] <= 0.37
+
+
 def test_without_opacus_it_is_refused_by_name_and_smoke_goes_on(arena, monkeypatch, capsys):
     monkeypatch.setattr(dpsgd, "find_spec", lambda name: None)
     with pytest.raises(InputError, match="pip install opacus"):

@@ -8,7 +8,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from arena.plugins.limits import ENDLESS
+
 Count = Annotated[int, Field(ge=1)]
+# The upper limits refuse only what no machine could finish.
+Repeats = Annotated[int, Field(ge=1, lt=ENDLESS)]
+MAX_IMAGES_AT_ONCE, MAX_CORES = 10**8, 8192
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Amount = Annotated[int, Field(ge=2)] | Annotated[float, Field(gt=0, lt=1)]
@@ -44,8 +49,8 @@ class ModelSection(Section):
 
 
 class TrainingSection(Section):
-    epochs: Count = 10
-    min_steps: Annotated[int, Field(ge=0)] = 0
+    epochs: Repeats = 10
+    min_steps: Annotated[int, Field(ge=0, lt=ENDLESS)] = 0
     clients: Count = 2
     participation: Share = 1.0
     class_share: Share | None = None
@@ -72,8 +77,8 @@ class ForgedSection(Section):
 
 class GanSection(Section):
     width: Annotated[int, Field(ge=2, le=512)] = 64
-    steps: Count = 56_000
-    batch_size: Annotated[int, Field(ge=2)] = 64
+    steps: Repeats = 56_000
+    batch_size: Annotated[int, Field(ge=2, le=MAX_IMAGES_AT_ONCE)] = 64
     lr: Positive = 2e-4
     critic_lr: Positive = 2e-4
     critic_steps: Count = 5
@@ -84,17 +89,17 @@ class ClassesSection(Section):
     public: Classes | None = None
     public_data: str | None = None
     attacked: Count | None = None
-    images_per_class: Count = 5
+    images_per_class: Annotated[int, Field(ge=1, le=MAX_IMAGES_AT_ONCE)] = 5
     extra_models: list[ModelSection] = []
     evaluator: ModelSection = ModelSection(name="resnet20")
     evaluator_images: Amount = 0.2
-    evaluator_epochs: Count = 30
+    evaluator_epochs: Repeats = 30
     evaluator_lr: Positive | None = None
     gan: GanSection = GanSection()
 
 
 class RequestSection(Section):
-    cpu: Count = 1
+    cpu: Annotated[int, Field(ge=1, le=MAX_CORES)] = 1
     gpu: Annotated[float, Field(ge=0)] | None = None
     time_limit: Positive | None = None
 

@@ -15,6 +15,7 @@ from arena.errors import InputError, explain, require, unknown
 from arena.hashing import digest
 from arena.plugins import ranges, registry, spec
 from arena.plugins.identity import code_of, identify, label, literal, off_default, parameters
+from arena.plugins.limits import require_finite_work
 from arena.plugins.ranges import Range, Tune
 
 T = TypeVar("T")
@@ -173,6 +174,8 @@ def _prefixes(names: Sequence[str]) -> list[str]:
 def _entrant(members: Sequence[_Member]) -> Entrant[Any]:
     plugins = [member.plugin for member in members]
     names = _names(members)
+    for plugin, name in zip(plugins, names, strict=True):
+        require_finite_work(plugin, name)
     tuned = {
         prefix + key: own
         for prefix, member in zip(_prefixes(names), members, strict=True)
