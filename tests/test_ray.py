@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -43,6 +44,35 @@ class Watched(Defense):
             (HERE / "stalled").touch()
             time.sleep(0.05)
         return 0.1 * step.z.mean()
+"""
+# One defense breaks its worker's GPU, and one fits only on a whole GPU.
+ON_A_GPU = """
+import os
+from dataclasses import dataclass
+from pathlib import Path
+import torch
+import fake_device
+from arena import Defense, register
+
+GPU = fake_device.FakeDevice()
+fake_device.pretend_cuda(GPU, torch.device("cpu"))
+
+@register("breaks")
+@dataclass
+class Breaks(Defense):
+    def release(self, z, x):
+        Path(__file__).with_name(f"broken {os.getpid()}").touch()
+        GPU.broken = True
+        GPU.synchronize()
+
+@register("large")
+@dataclass
+class Large(Defense):
+    def loss(self, step):
+        from ray import tune
+        if tune.get_context().get_trial_resources().required_resources["GPU"] < 1:
+            raise torch.OutOfMemoryError(fake_device.NO_MEMORY)
+        return 0.0
 """
 RUN_WATCHED = [
     *("run", "smoke", "--plugin", "watched.py", "-d", "watched", "-a", "linear", "-a", "l0"),
@@ -136,6 +166,32 @@ def test_crashes_are_retried_and_hangs_and_errors_fail_alone():
     assert "crashed" in reasons["always"]
     assert "time limit of 30 s" in reasons["hangs"]
     assert "raises.py:11" in reasons["raises"]
+
+
+@pytest.mark.slow
+def test_a_broken_gpu_retires_its_worker_and_a_full_one_is_given_whole():
+    shutil.copy(Path(__file__).with_name("fake_device.py"), ".")
+    Path("gpu.py").write_text(ON_A_GPU)
+    run = ["run", "smoke", "--plugin", "gpu.py", "-d", "breaks", "-d", "large", "-a", "linear"]
+    done = cli(*run, "--set", "resources.retries=1", status=1)
+    assert done.stdout.endswith("12 stages: 9 run, 0 cached, 3 failed\n")
+    assert "Trying train large again. Out of memory" in done.stderr
+    assert "Traceback" not in done.stderr
+    reasons = {row["defense"]: row["reason"] for row in board_json()}
+    assert reasons["none"] is reasons["large"] is None
+    assert "device-side assert triggered (tries: 2)" in reasons["breaks"]
+    assert len(list(Path().glob("broken *"))) == 2
+
+
+@pytest.mark.slow
+def test_a_run_plays_on_when_nobody_reads_it():
+    write_plugin("hers.py", "print('chatter'); return z")
+    run = [*ARENA, "run", "smoke", "--plugin", "hers.py", "-d", "hers", "-a", "linear"]
+    with subprocess.Popen(run, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as driver:
+        driver.stdout.readline()
+        driver.stdout.close()
+        assert driver.wait(600) == 0
+    assert [row["status"] for row in board_json()] == ["ranked"] * 2
 
 
 @pytest.mark.slow

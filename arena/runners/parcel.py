@@ -23,8 +23,8 @@ from arena.plugins.importing import provide
 from arena.plugins.sources import Source
 from arena.runners.installation import installation
 from arena.runners.job import Job
-from arena.stages.execution import Request, execute
-from arena.stages.stage import AnyStage, Kind
+from arena.stages.execution import BrokenGpu, OutOfMemory, Request, execute
+from arena.stages.stage import AnyStage
 from arena.store.cache import StageCache
 from arena.store.volume import Volume
 
@@ -43,7 +43,6 @@ class Parcel:
     data: dict[str, tuple[Splits, dict[str, list[np.ndarray]]]]
     """By fingerprint: the splits without their images, and each role's arrays."""
     store: str
-    requests: dict[Kind, Request]
 
 
 def pickled(stages: dict[str, AnyStage]) -> bytes:
@@ -54,7 +53,7 @@ def pickled(stages: dict[str, AnyStage]) -> bytes:
         raise InputError(message) from error
 
 
-def pack_parcel(job: Job, requests: dict[Kind, Request]) -> Parcel:
+def pack_parcel(job: Job) -> Parcel:
     """It holds the stages known now. Those that the plan adds travel with their trials."""
     return Parcel(
         id=uuid.uuid4().hex,
@@ -63,7 +62,6 @@ def pack_parcel(job: Job, requests: dict[Kind, Request]) -> Parcel:
         stages=np.frombuffer(pickled(job.schedule.open), np.uint8),
         data={name: _as_arrays(splits) for name, splits in job.splits.items()},
         store=job.results.volume.portable_location,
-        requests=requests,
     )
 
 
@@ -93,7 +91,7 @@ def _open(parcel: Parcel) -> _Opened:
 
 
 def run_trial(config: dict[str, Any], parcel: Parcel) -> dict[str, Any]:
-    """A failure is returned as data, so that an errored trial always means a crash."""
+    """A failure is returned as data, so that an errored trial without one means a crash."""
     if installation() != parcel.installation:  # A node that joined after the first checks.
         return {"failure": f"A worker has arena {installation()}, not {parcel.installation}"}
     try:
@@ -110,5 +108,15 @@ def run_trial(config: dict[str, Any], parcel: Parcel) -> dict[str, Any]:
             tune.report({"share": share})
 
     report(0.0)
-    request = parcel.requests[stage.kind]
-    return {"failure": execute(stage, splits[stage.data], results, request, report) or ""}
+    failure = execute(stage, splits[stage.data], results, Request(**config["request"]), report)
+    outcome = {"failure": str(failure or ""), "type": type(failure).__name__}
+    if isinstance(failure, BrokenGpu):
+        tune.report(outcome)
+        raise RuntimeError(failure)  # Tune ends the worker of a trial that raises.
+    return outcome
+
+
+def failure_in(outcome: dict[str, Any]) -> str | None:
+    """What `execute` returned on the worker."""
+    types: dict[str | None, type[str]] = {one.__name__: one for one in (BrokenGpu, OutOfMemory)}
+    return types.get(outcome.get("type"), str)(outcome["failure"]) or None

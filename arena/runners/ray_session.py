@@ -17,6 +17,7 @@ import psutil
 
 from arena.errors import InputError, require
 from arena.offline import silence_ray
+from arena.runners import allotment
 
 WORKER_BYTES = 2**30
 _TUNE = {
@@ -101,17 +102,19 @@ def _reachable_host(address: str) -> str | None:
 
 def _start_local(scratch: Path, data_bytes: int) -> None:
     import ray
-    from ray._private.utils import get_num_cpus  # Unlike os.cpu_count, it knows containers' limits.
 
-    room = max(1, psutil.virtual_memory().available // WORKER_BYTES)
+    room = max(1, min(allotment.memory(), psutil.virtual_memory().available) // WORKER_BYTES)
     # Every head asks the cloud providers' metadata addresses where it runs, with no switch to
     # stop it, unless this file is in its home. So it gets a home of its own.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     homes = {name: str(Path.home()) for name in ("HOME", "USERPROFILE")}
-    with environment(dict.fromkeys(homes, str(scratch))):
+    # Where /dev/shm is too small for the images, Ray then maps a file in the scratch folder.
+    on_disk = {"RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE": "1"}
+    with environment(dict.fromkeys(homes, str(scratch)) | on_disk):
         ray.init(
             "local",
-            num_cpus=min(get_num_cpus(), room),
+            num_cpus=min(allotment.cores(), room),
+            num_gpus=allotment.gpus(),
             resources={"TPU": 0},
             object_store_memory=2**27 + int(1.1 * data_bytes),
             include_dashboard=False,

@@ -9,8 +9,11 @@ from contextlib import contextmanager
 import torch
 
 from arena.errors import require
+from arena.runners.batches import check_batches
 from arena.runners.job import Job
-from arena.stages.execution import execute
+from arena.runners.retrying import Retries
+from arena.stages.execution import BrokenGpu, execute
+from arena.stages.stage import AnyStage
 
 
 class TimeLimit(BaseException):
@@ -42,9 +45,11 @@ def run_serially(job: Job) -> None:
     for kind, request in requests.items():
         require(has_gpu or not request.gpu, f"resources.{kind} asks for a GPU, and there is none")
         require(can_ring or not request.time_limit, "Here, time limits need the Ray runner")
+    check_batches(job, requests)
     job.begin()
+    retries = Retries(job, requests)
     while stage := job.schedule.take():
-        request = requests[stage.kind]
+        request = retries.request(stage)
         report = functools.partial(job.progress.advanced, stage)
         report(0.0)
         try:
@@ -52,4 +57,19 @@ def run_serially(job: Job) -> None:
                 error = execute(stage, job.splits[stage.data], job.results, request, report)
         except TimeLimit:
             error = request.over_time()
-        job.schedule.settle(stage, error)
+        if isinstance(error, BrokenGpu):
+            _give_up(job, stage, error)
+            return
+        retries.ended(stage, error)
+
+
+def _give_up(job: Job, stage: AnyStage, error: str) -> None:
+    """Every later stage would fail here with this one's error, and be blamed for it."""
+    job.schedule.settle(stage, str(error))
+    reason = (
+        f"Not run, since “{stage.label}” left this process without a working GPU. Run again: "
+        "without --serial, only that stage can fail"
+    )
+    if job.schedule.open:
+        job.progress.say(f"The other stages: {reason}", "red")
+    job.schedule.abandon(reason)

@@ -3,8 +3,8 @@
 import logging
 import time
 import warnings
-from collections import Counter
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 import ray
@@ -12,15 +12,17 @@ from ray import tune
 from ray.tune.search import Searcher
 
 from arena.errors import InputError
+from arena.runners.batches import check_batches
 from arena.runners.job import Job
-from arena.runners.parcel import pack_parcel, pickled, run_trial
+from arena.runners.parcel import failure_in, pack_parcel, pickled, run_trial
 from arena.runners.preflight import check_nodes, unmet, worker_nodes
 from arena.runners.ray_session import Session, environment
+from arena.runners.retrying import Crash, Retries
 from arena.stages.execution import Request
 from arena.stages.stage import AnyStage, Kind
 
 STRANDED_SECONDS = 30
-CRASHED = "Its worker crashed, ran out of memory or lost its node"
+CRASHED = Crash("Its worker crashed, ran out of memory or lost its node")
 
 
 class _Halt(Exception):
@@ -36,7 +38,7 @@ class _Dispatcher:
         self.trials: dict[str, AnyStage] = {}
         self.started: dict[str, float] = {}
         self.outcomes: dict[str, str | None] = {}
-        self.crashes: Counter[str] = Counter()
+        self.retries = Retries(job, requests)
         self.ended: list[str] = []
         self.last_sign_of_life = time.monotonic()
 
@@ -49,12 +51,12 @@ class _Dispatcher:
             return None
         self.trials[trial_id] = stage
         added = None if stage.key in self.shipped else pickled({stage.key: stage})
-        return {"stage": stage.key, "kind": stage.kind, "added": added}
+        return {"stage": stage.key, "request": asdict(self.retries.request(stage)), "added": added}
 
     def heard(self, trial_id: str, result: dict[str, Any]) -> None:
         self.started.setdefault(trial_id, time.monotonic())
         if "failure" in result:
-            self.outcomes[trial_id] = result["failure"] or None
+            self.outcomes[trial_id] = failure_in(result)
         self.job.progress.advanced(self.trials[trial_id], result.get("share", 1.0))
 
     def settle_ended(self) -> None:
@@ -63,18 +65,8 @@ class _Dispatcher:
             trial_id = self.ended.pop(0)
             self.started.pop(trial_id, None)
             self.last_sign_of_life = time.monotonic()
-            if (stage := self.trials.pop(trial_id, None)) is None:
-                continue
-            if trial_id in self.outcomes:
-                self.job.schedule.settle(stage, self.outcomes.pop(trial_id))
-                continue
-            self.crashes[stage.key] += 1
-            if (tries := self.crashes[stage.key]) <= self.job.resources.retries:
-                self.job.progress.retrying(stage, CRASHED)
-                self.job.schedule.offer(stage)
-            else:
-                self.job.progress.advanced(stage, 0.0)
-                self.job.schedule.settle(stage, f"{CRASHED} (tries: {tries})")
+            if stage := self.trials.pop(trial_id, None):
+                self.retries.ended(stage, self.outcomes.pop(trial_id, CRASHED))
 
     def watch(self, trials: list[Any]) -> None:
         self.settle_ended()
@@ -93,7 +85,7 @@ class _Dispatcher:
                 )
         if not self.started and now - self.last_sign_of_life > STRANDED_SECONDS:
             self.last_sign_of_life = now
-            problem = unmet({s.kind: self.requests[s.kind] for s in self.trials.values()})
+            problem = unmet({s.kind: self.retries.request(s) for s in self.trials.values()})
             if problem and not self.job.resources.autoscaling:
                 self.job.schedule.abandon(f"The cluster has shrunk: {problem}")
                 self.job.progress.say(f"The cluster has shrunk: {problem}", "red")
@@ -139,17 +131,19 @@ def run_with_tune(job: Job, session: Session) -> None:
     requests = job.requests(has_gpu=any(node["Resources"].get("GPU") for node in nodes))
     if (problem := unmet(requests)) and (session.is_private or not job.resources.autoscaling):
         raise InputError(problem)
-    if not session.is_private:
+    if session.is_private:
+        check_batches(job, requests)
+    else:
         check_nodes(job.results.volume)
     slots = max(1, sum(_slots(node["Resources"], requests) for node in nodes))
     job.progress.slots = slots = min(slots, job.resources.slots or slots)
 
     def resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
-        request = requests[config["kind"]]
+        request = Request(**config["request"])
         return tune.PlacementGroupFactory([{"CPU": request.cpu, "GPU": request.gpu}])
 
     dispatcher = _Dispatcher(job, requests)
-    trainable = tune.with_parameters(run_trial, parcel=pack_parcel(job, requests))
+    trainable = tune.with_parameters(run_trial, parcel=pack_parcel(job))
     job.begin()
     # Tune queues one trial at a time for a custom searcher, which would keep a cluster small.
     queued = max(slots, 16) if job.resources.autoscaling else slots

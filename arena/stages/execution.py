@@ -22,6 +22,15 @@ from arena.store.cache import Receipt, StageCache
 from arena.store.codec import pack, unpack
 from arena.store.format_1 import upgraded_checkpoint
 from arena.store.volume import StoreError
+from arena.training import devices
+
+
+class OutOfMemory(str):
+    """The failure of a stage that may get further with more room."""
+
+
+class BrokenGpu(str):
+    """The failure of a stage after which this process can run no other."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +96,11 @@ def execute(
     report: Callable[[float], None] = lambda share: None,
 ) -> str | None:
     """Return why the stage failed, or None once its result is in the store."""
+    if request.gpu and not torch.cuda.is_available():
+        return (
+            f"It was given a GPU, but torch {torch.__version__} on {platform.node()} sees none. "
+            f"Run arena doctor there, or set resources.{stage.kind}.gpu=0"
+        )
     threads = torch.get_num_threads()
     try:
         torch.set_num_threads(request.cpu)
@@ -95,14 +109,27 @@ def execute(
     except StoreError as error:
         return str(error)
     except (Exception, SystemExit) as error:
-        with suppress(StoreError):  # The checkpoint may already hold the fault.
-            results.drop_checkpoint(stage.key)
-            if isinstance(error, Diverged):
-                results.note_divergence(stage.key, str(error))
-        return explain(error)
+        return _failure(error, stage, results)
     finally:
         torch.set_num_threads(threads)
+        devices.free_gpu_cache()
     return None
+
+
+def _failure(error: BaseException, stage: AnyStage, results: StageCache) -> str:
+    if devices.gpu_is_broken():
+        while isinstance(error.__context__, RuntimeError):  # Tidying up has failed as well.
+            error = error.__context__
+        # The further lines of a CUDA error are the same advice every time.
+        return BrokenGpu(explain(error).partition("\n")[0])
+    if devices.is_out_of_memory(error):
+        first_sentences = ". ".join(explain(error).partition("\n")[0].split(". ")[:3])
+        return OutOfMemory(f"Out of memory; use smaller batches or images. {first_sentences}")
+    with suppress(StoreError):  # The fault is the stage's own, so its checkpoint may hold it.
+        results.drop_checkpoint(stage.key)
+        if isinstance(error, Diverged):
+            results.note_divergence(stage.key, str(error))
+    return explain(error)
 
 
 def _run(
@@ -114,7 +141,7 @@ def _run(
 ) -> None:
     # Workers are reused, so nothing that an earlier plugin set may linger.
     torch.set_default_dtype(torch.float32)
-    device = torch.device("cuda" if request.gpu and torch.cuda.is_available() else "cpu")
+    device = devices.GPU if request.gpu else torch.device("cpu")
     torch.backends.cudnn.benchmark = device.type == "cuda"
     monitor = _StoreMonitor(stage.key, results, request.checkpoint_seconds, report)
     ctx = Context(device, monitor=monitor)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from arena.contracts.context import Context
 from arena.contracts.views import Prior, Target
+from arena.training import devices
 from arena.training.deployment import in_batches
 
 IdentityLoss = Callable[[Tensor, Tensor], Tensor]
@@ -17,6 +18,9 @@ IdentityLoss = Callable[[Tensor, Tensor], Tensor]
 IDENTITY_WEIGHT = 100.0
 LOGIT_SPREAD = 3.0
 IMAGES_PER_GAUSSIAN = 5
+CPU_CHUNK, GPU_CHUNK = 64, 512
+# Of the GPU's free memory, since gradients need room too and other stages share it.
+MEMORY_SHARE = 0.25
 
 
 class _Rescaled(Target):
@@ -49,24 +53,53 @@ def cross_entropy_loss(targets: Sequence[Callable[[Tensor], Tensor]]) -> Identit
     return loss
 
 
-def _batch(latents: Tensor) -> int:
-    return 64 if latents.is_cpu else 512
+class _Descent:
+    """The objective's gradients, taken in chunks that the device has room for."""
 
+    def __init__(self, prior: Prior, loss: IdentityLoss, labels: Tensor) -> None:
+        self.prior, self.loss, self.labels = prior, loss, labels
+        # Fixed on a CPU, so that a result does not depend on the machine's memory.
+        self.chunk = CPU_CHUNK if labels.is_cpu else GPU_CHUNK
+        if labels.device.type == devices.GPU.type:
+            each = devices.bytes_per_image(self._rehearse)
+            fitting = int(MEMORY_SHARE * devices.spare_bytes(labels.device) / each)
+            self.chunk = max(1, min(GPU_CHUNK, fitting))
 
-def _descend(
-    draw: Callable[[], Tensor], labels: Tensor, prior: Prior, loss: IdentityLoss
-) -> Tensor:
-    """Accumulate gradients, summed so that no latent's step depends on how many there are."""
-    z = draw()
-    leaf = z.detach().requires_grad_()
-    total, size = z.new_zeros(()), _batch(z)
-    for latents, wanted in zip(leaf.split(size), labels.split(size), strict=True):
-        images = prior.generate(latents)
-        objective = (IDENTITY_WEIGHT * loss(images, wanted) - prior.realism(images)).sum()
-        objective.backward()
-        total += objective.detach()
-    z.backward(leaf.grad)
-    return total / len(labels)
+    def _rehearse(self, count: int) -> Tensor:
+        latents = torch.randn(count, self.prior.latent_size, device=self.labels.device)
+        return self._objective(latents.requires_grad_(), self.labels[:1].repeat(count))
+
+    def _objective(self, latents: Tensor, wanted: Tensor) -> Tensor:
+        """Summed, so that no latent's step depends on how many there are."""
+        images = self.prior.generate(latents)
+        return (IDENTITY_WEIGHT * self.loss(images, wanted) - self.prior.realism(images)).sum()
+
+    def backward(self, z: Tensor) -> Tensor:
+        """Pass the gradients on to whatever made `z`, and return the mean objective."""
+        while True:
+            leaf = z.detach().requires_grad_()
+            try:
+                total = self._accumulate(leaf)
+                break
+            except RuntimeError as error:
+                self.chunk = min(self.chunk, len(z)) // 2
+                if z.is_cpu or not self.chunk or not devices.is_out_of_memory(error):
+                    raise
+            devices.free_gpu_cache()  # Only here has the error let go of the chunk's tensors.
+        z.backward(leaf.grad)
+        return total / len(z)
+
+    def _accumulate(self, leaf: Tensor) -> Tensor:
+        total = leaf.new_zeros(())
+        for part in zip(leaf.split(self.chunk), self.labels.split(self.chunk), strict=True):
+            objective = self._objective(*part)
+            objective.backward()
+            total += objective.detach()
+        return total
+
+    @torch.no_grad()
+    def images(self, z: Tensor) -> Tensor:
+        return torch.cat([self.prior.generate(part) for part in z.split(self.chunk)])
 
 
 def _log_rarely(ctx: Context, window: list[Tensor], steps: int) -> bool:
@@ -88,14 +121,14 @@ def search_points(
     z = torch.randn(len(labels), prior.latent_size, device=ctx.device, requires_grad=True)
     optimizer = torch.optim.SGD([z], 0.8 / min(2400, max(steps, 200)), 0.9, nesterov=True)
     window: list[Tensor] = []
+    descent = _Descent(prior, loss, labels.to(ctx.device))
     for _ in ctx.repeat(steps, z=z, optimizer=optimizer, window=window):
         optimizer.zero_grad()
-        window.append(_descend(lambda: z, labels, prior, loss))
+        window.append(descent.backward(z))
         optimizer.step()
         z.detach().clamp_(-1, 1)
         _log_rarely(ctx, window, steps)
-    with torch.no_grad():
-        return torch.cat([prior.generate(part) for part in z.split(_batch(z))])
+    return descent.images(z)
 
 
 def search_distributions(
@@ -118,11 +151,11 @@ def search_distributions(
 
     optimizer = torch.optim.Adam([mean, log_variance], 0.02)
     window: list[Tensor] = []
+    descent = _Descent(prior, loss, gaussians[:, 0].to(ctx.device))
     for _ in ctx.repeat(steps, fit=[mean, log_variance], optimizer=optimizer, window=window):
         optimizer.zero_grad()
-        window.append(_descend(draw, gaussians[:, 0], prior, loss))
+        window.append(descent.backward(draw()))
         optimizer.step()
         if _log_rarely(ctx, window, steps):
             ctx.log("latent_std", (log_variance / 2).exp().mean())
-    with torch.no_grad():
-        return torch.cat([prior.generate(part) for part in draw(owner).split(_batch(mean))])
+    return descent.images(draw(owner))

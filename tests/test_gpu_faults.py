@@ -1,0 +1,138 @@
+"""What goes wrong on a GPU, on the simulated one. tests/test_ray.py has Ray's side."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from test_devices import fused_anywhere  # noqa: F401
+
+from arena import Context, Defense
+from arena.doctor import report, trials
+from arena.seeding import stream
+from arena.stages.execution import Request, execute
+from arena.toolkit import Prior, search_points
+from arena.training.devices import is_out_of_memory
+from arena.training.federated import Federation
+from fake_device import ELSEWHERE, NO_MEMORY, FakeDevice, pretend_cuda
+from support import last_lineup, rows
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    device = FakeDevice()
+    pretend_cuda(device, assign=monkeypatch.setattr)
+    return device
+
+
+def test_a_stage_that_cannot_see_its_gpu_fails(arena, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    tournament = arena.prepare()
+    stage, results = last_lineup(tournament).release.train, tournament.output.results
+    failure = execute(stage, tournament.plan.setting.splits, results, Request(gpu=0.5))
+    assert "sees none" in failure and "resources.train.gpu=0" in failure
+    assert results.receipt(stage.key) is None
+
+
+@dataclass
+class OutOfRange(Defense):
+    def loss(self, step):
+        return step.logits[:, step.y + 100].sum()
+
+
+def test_a_broken_gpu_ends_a_serial_run_and_blames_one_stage(arena, gpu):
+    tournament = arena.prepare([OutOfRange()])
+    with gpu:
+        tournament.play(serial=True)
+    errors = {tournament.plan.stages[k].label: e for k, e in tournament.plan.errors.items()}
+    assert errors["train none"] is None
+    assert errors["train OutOfRange"].endswith("CUDA error: device-side assert triggered")
+    assert errors["release none"].startswith("Not run, since “train OutOfRange” left")
+
+
+@pytest.mark.parametrize(("lasting", "epochs"), [(False, [0, 1, 1]), (True, [0, 1, 1, 1])])
+def test_running_out_of_memory_keeps_the_checkpoint(arena, gpu, monkeypatch, lasting, epochs):
+    train_epoch, trained, emptied = Federation._train_epoch, [], []
+
+    def crowded(self, epoch):
+        trained.append(epoch)
+        emptied.append(gpu.emptied)
+        gpu.capacity = 0 if 2 <= len(trained) <= 2 + lasting else 2**40
+        try:
+            train_epoch(self, epoch)
+        finally:
+            gpu.capacity = 2**40
+
+    monkeypatch.setattr(Federation, "_train_epoch", crowded)
+    only_training = {f"resources__{kind}__gpu": 0 for kind in ("attack", "score")}
+    with gpu:
+        summary = arena.play(resources__checkpoint_seconds=0, **only_training)
+        if lasting:
+            assert "Out of memory; use smaller batches" in rows(summary)["none"]["reason"]
+            summary = arena.play(**only_training)
+    assert (summary.failed, trained) == (0, epochs)
+    assert emptied[2] > emptied[1]
+
+
+def test_every_way_of_saying_out_of_memory_is_understood():
+    with pytest.raises(RuntimeError) as on_cpu:
+        torch.empty(2**60, dtype=torch.uint8)
+    errors = [
+        on_cpu.value,
+        torch.OutOfMemoryError(NO_MEMORY),
+        torch.AcceleratorError("CUDA error: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+        torch.AcceleratorError("CUDA error: an illegal memory access was encountered"),
+    ]
+    assert list(map(is_out_of_memory, errors)) == [True] * 5 + [False]
+
+
+def searched(device, before_a_chunk=lambda: None):
+    """The images found, and the chunks. Each image keeps about 16 kB for its backward pass."""
+    chunks = []
+
+    def loss(images, labels):
+        chunks.append(len(images))
+        before_a_chunk()
+        return (images.repeat(1, 256).sin().sin().sin() - labels[:, None]).square().mean(1)
+
+    prior = Prior(generate=torch.tanh, realism=lambda images: images.mean(1), latent_size=4)
+    with stream("search"):
+        found = search_points(prior, loss, torch.arange(520, device=device) % 2, 1, Context(device))
+    return found.cpu(), chunks
+
+
+def test_the_latent_search_fits_its_chunks_to_the_memory(gpu):
+    expected, on_cpu = searched(CPU)
+    assert max(on_cpu) == 64
+    with gpu:
+        assert max(searched(ELSEWHERE)[1]) == 512
+        gpu.capacity = gpu.peak // 8
+        found, chunks = searched(ELSEWHERE)
+    assert 16 < max(chunks) < 128 and gpu.refusals == 0
+    torch.testing.assert_close(found, expected)
+
+
+def test_the_latent_search_halves_its_chunks_when_a_neighbour_takes_the_memory(gpu):
+    sizes = iter([2**40] * 2)  # Until it has measured.
+    with gpu:
+        found, chunks = searched(ELSEWHERE, lambda: setattr(gpu, "capacity", next(sizes, 2**20)))
+    assert chunks[2] == 512 and max(chunks[-3:]) < 128 and gpu.refusals > 0
+    torch.testing.assert_close(found, searched(CPU)[0])
+    gpu.capacity = 2**40
+    with gpu, pytest.raises(torch.OutOfMemoryError):
+        sizes = iter([2**40] * 2)
+        searched(ELSEWHERE, lambda: setattr(gpu, "capacity", next(sizes, 0)))
+
+
+@pytest.mark.slow
+def test_the_doctor_passes_a_sound_device_and_fails_a_full_one(gpu, monkeypatch, capsys):
+    monkeypatch.setattr(trials, "GPU_SPEED_TRIAL", (2, 4))
+    with gpu:
+        assert report.examine(ELSEWHERE), capsys.readouterr().out
+        gpu.capacity = 0
+        assert not report.examine(ELSEWHERE)
+    assert "FAILED  train" in capsys.readouterr().out
