@@ -28,7 +28,10 @@ import os, time
 from dataclasses import dataclass
 from pathlib import Path
 from arena import Defense, register
-import sibling
+import fake_device, sibling, torch
+
+if "NODE" in os.environ:
+    fake_device.pretend_cuda(fake_device.FakeDevice(), torch.device("cpu"))
 
 @register("hers")
 @dataclass
@@ -121,6 +124,7 @@ def test_a_lost_node_changes_nothing_on_the_board(cluster, s3, tmp_path, digits)
     mine = Path("driver only")
     mine.mkdir()
     (mine / "hers.py").write_text(PLUGIN)
+    shutil.copy(Path(__file__).with_name("fake_device.py"), mine)
     (mine / "sibling.py").write_text("WEIGHT = 0.1\n")
     np.savez(
         mine / "own.npz", images=digits.pixels[::10].numpy(), labels=digits.labels[::10].numpy()
