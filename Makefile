@@ -1,11 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+RUNNABLE := $(VENV)/runnable
 READY := $(VENV)/installed
+INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 
 .PHONY: quickstart install test test-slow lint reference
 
-quickstart: $(READY)
+quickstart: $(RUNNABLE)
 	$(BIN)/arena run quickstart
 
 install: $(READY)
@@ -26,8 +28,12 @@ lint: $(READY)
 reference: $(READY)
 	$(BIN)/arena list --markdown > docs/reference.md
 
-$(READY): pyproject.toml constraints.txt
+$(READY): $(RUNNABLE)
+	$(INSTALL) '.[dev]'
+	touch $@
+
+$(RUNNABLE): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) .
 	touch $@

@@ -1,0 +1,39 @@
+"""`arena doctor`."""
+
+import tempfile
+import time
+from argparse import Namespace
+from importlib.metadata import version
+
+from arena.doctor.report import examine_machine
+from arena.leaderboards.tracking import Tracking
+from arena.planning.resolution import Choices
+from arena.play import Tournament
+from arena.runners import allotment
+from arena.runners.ray_session import environment
+
+LIBRARIES = ("ray", "mlflow", "numpy", "pyarrow", "pydantic", "safetensors", "torchvision")
+
+
+def main(arguments: Namespace) -> int:
+    print(", ".join(f"{name} {version(name)}" for name in LIBRARIES))
+    print(f"This job has {allotment.cores()} cores and {allotment.memory() / 2**30:.1f} GiB")
+    sound = examine_machine()
+    start, choices = time.monotonic(), Choices(defenses=[], attacks=["linear", "gmi"])
+    print(flush=True)
+    # Nothing of this belongs on the user's MLflow server.
+    with tempfile.TemporaryDirectory() as out, environment({"MLFLOW_TRACKING_URI": ""}):
+        tournament = Tournament("smoke", {}, choices, out)
+        summary = tournament.play(serial=arguments.serial)
+        receipts = map(tournament.output.results.receipt, tournament.plan.stages)
+        used = sorted({receipt.machine["device"] for receipt in receipts if receipt})
+        tracking = Tracking(tournament.output.folder)
+        logged = sum(len(list(tracking.runs(one))) for one in tracking.client.search_experiments())
+    runner = "in this process" if arguments.serial else "under Ray"
+    print(
+        f"A token tournament {runner} took {time.monotonic() - start:.0f} s on "
+        f"{', '.join(used) or 'no device'}. {summary}. MLflow has {logged} runs"
+    )
+    sound = sound and logged > 0 and not summary.failed
+    print("All is well" if sound else "Something FAILED; see above")
+    return 0 if sound else 1

@@ -1,0 +1,46 @@
+"""Printing what each device is, and how it did."""
+
+import platform
+import time
+
+import torch
+
+from arena import __version__
+from arena.doctor.trials import Trials
+from arena.errors import explain
+from arena.seeding import stream
+from arena.training import devices
+
+
+def examine_machine() -> bool:
+    """Whether every device passed."""
+    cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
+    print(f"arena {__version__}, Python {platform.python_version()}, {platform.platform()}")
+    print(f"torch {torch.__version__} ({cuda})")
+    print(f"\ncpu: {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}")
+    passed = [examine(torch.device("cpu"))]
+    if not torch.cuda.is_available():
+        print("\nNo GPU that torch can use")
+        return all(passed)
+    for index in range(torch.cuda.device_count()):
+        torch.cuda.set_device(index)
+        free, total = (size / 2**30 for size in torch.cuda.mem_get_info())
+        print(f"\ncuda:{index}: {torch.cuda.get_device_name()}, {free:.1f} of {total:.1f} GiB free")
+        passed.append(examine(devices.GPU))
+        print(f"  Most memory used: {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB")
+        devices.free_gpu_cache()
+    return all(passed)
+
+
+def examine(device: torch.device) -> bool:
+    """Stops at the first failure, since each trial uses what the earlier ones made."""
+    for name, trial in Trials(device).in_order().items():
+        start = time.monotonic()
+        try:
+            with stream("doctor", name):
+                finding = trial()
+        except Exception as error:
+            print(f"  FAILED  {name:14} {explain(error)}", flush=True)
+            return False
+        print(f"  ok      {name:14} {time.monotonic() - start:5.1f} s  {finding}", flush=True)
+    return True
