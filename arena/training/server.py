@@ -1,6 +1,6 @@
 """The seam at the cut: the server's turn in training."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,9 @@ class Answer:
 
 def precision(recipe: Recipe, like: Tensor) -> AbstractContextManager[Any]:
     """For the model's own layers. Defenses, losses and what crosses the cut stay in float32."""
-    return torch.autocast(like.device.type, torch.bfloat16, recipe.precision == "bfloat16")
+    if recipe.precision == "float32":  # Even a disabled autocast refuses some devices.
+        return nullcontext()
+    return torch.autocast(like.device.type, torch.bfloat16)
 
 
 class Server:
