@@ -111,7 +111,6 @@ def pretend_cuda(gpu, device=ELSEWHERE, assign=setattr):
     answers = {
         "is_available": lambda: True,
         "is_initialized": lambda: True,
-        "is_current_stream_capturing": lambda: False,
         "device_count": lambda: 1,
         "get_rng_state": lambda: None,
         "synchronize": gpu.synchronize,
@@ -122,4 +121,5 @@ def pretend_cuda(gpu, device=ELSEWHERE, assign=setattr):
     }
     for name, answer in answers.items():
         assign(torch.cuda, name, answer)
+    assign(torch.accelerator, "is_available", lambda: False)  # Optimizers would ask the driver.
     assign(devices, "GPU", device)

@@ -1,5 +1,6 @@
 """What goes wrong on a GPU, on the simulated one. tests/test_ray.py has Ray's side."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -131,8 +132,12 @@ def test_the_latent_search_halves_its_chunks_when_a_neighbour_takes_the_memory(g
 @pytest.mark.slow
 def test_the_doctor_passes_a_sound_device_and_fails_a_full_one(gpu, monkeypatch, capsys):
     monkeypatch.setattr(trials, "GPU_SPEED_TRIAL", (2, 4))
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Simulated")
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: gpu.peak)
     with gpu:
-        assert report.examine(ELSEWHERE), capsys.readouterr().out
+        assert report.examine_gpu(0), capsys.readouterr().out
         gpu.capacity = 0
-        assert not report.examine(ELSEWHERE)
-    assert "FAILED  train" in capsys.readouterr().out
+        assert not report.examine_gpu(0)
+    shown = capsys.readouterr().out
+    assert "Simulated, 1024.0 of 1024.0 GiB free" in shown and "FAILED  train" in shown

@@ -55,8 +55,8 @@ def test_every_number_of_a_built_in_is_bounded_or_known_to_end():
                         accepted.add(field.name)
                     except InputError as error:
                         assert field.name in str(error)
-    # Ceilings, a period, a budget spent in batches, and a count that the protocol must match.
-    assert accepted == {"draws", "top", "every", "queries", "targets"}
+    # None of these sets the length of a loop, but for queries, which are spent in batches.
+    assert accepted == {"draws", "top", "window", "every", "period", "start", "targets", "queries"}
 
 
 @dataclasses.dataclass

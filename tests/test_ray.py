@@ -186,12 +186,12 @@ def test_a_broken_gpu_retires_its_worker_and_a_full_one_is_given_whole():
 @pytest.mark.slow
 def test_a_run_plays_on_when_nobody_reads_it():
     write_plugin("hers.py", "print('chatter'); return z")
-    run = [*ARENA, "run", "smoke", "--plugin", "hers.py", "-d", "hers", "-a", "linear"]
+    run = [*ARENA, "run", "smoke", "--plugin", "hers.py", "-d", "hers", "-a", "linear", "--serial"]
     with subprocess.Popen(run, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as driver:
         driver.stdout.readline()
         driver.stdout.close()
         assert driver.wait(600) == 0
-    assert [row["status"] for row in board_json()] == ["ranked"] * 2
+    assert list(results().board().status) == ["ranked"] * 2
 
 
 @pytest.mark.slow

@@ -19,7 +19,11 @@ from support import SilentPublisher, cli, matches_of, rows
 
 
 def scores(summary):
-    return {(m.defense, m.attack, m.seed): m.scores for m in matches_of(summary)}
+    """All but the time taken, which no seed decides."""
+    return {
+        (m.defense, m.attack, m.seed): m.scores | {"training_seconds": None}
+        for m in matches_of(summary)
+    }
 
 
 def test_a_second_run_does_nothing_and_a_release_only_defense_trains_nothing(arena):

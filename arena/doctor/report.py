@@ -22,14 +22,22 @@ def examine_machine() -> bool:
     if not torch.cuda.is_available():
         print("\nNo GPU that torch can use")
         return all(passed)
-    for index in range(torch.cuda.device_count()):
-        torch.cuda.set_device(index)
-        free, total = (size / 2**30 for size in torch.cuda.mem_get_info())
-        print(f"\ncuda:{index}: {torch.cuda.get_device_name()}, {free:.1f} of {total:.1f} GiB free")
-        passed.append(examine(devices.GPU))
-        print(f"  Most memory used: {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB")
-        devices.free_gpu_cache()
-    return all(passed)
+    return all([*passed, *map(examine_gpu, range(torch.cuda.device_count()))])
+
+
+def examine_gpu(index: int) -> bool:
+    print(f"\ncuda:{index}: ", end="")
+    try:
+        with torch.cuda.device(index):
+            free, total = (size / 2**30 for size in torch.cuda.mem_get_info())
+            print(f"{torch.cuda.get_device_name()}, {free:.1f} of {total:.1f} GiB free")
+            passed = examine(devices.GPU)
+            print(f"  Most memory used: {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB")
+            devices.free_gpu_cache()
+    except RuntimeError as error:  # It is full, taken by another process, or broken.
+        print(f"FAILED  {explain(error)}")
+        return False
+    return passed
 
 
 def examine(device: torch.device) -> bool:

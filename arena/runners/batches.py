@@ -17,6 +17,7 @@ from arena.stages.execution import Request
 from arena.stages.stage import Kind
 from arena.stages.training import Train
 from arena.training.devices import bytes_per_image
+from arena.training.server import precision
 
 # Measuring builds the model, which is not worth the time for everyday batches.
 MEASURED_FROM = 1024
@@ -46,5 +47,6 @@ def _bytes_per_image(stage: Train, splits: Splits) -> int:
         data, classes = splits[stage.role], splits.classes(stage.role)
         defenses = training_parts(stage.phase.defense)
         model = stage.blueprint.build(defenses, data, classes, torch.device("cpu"))[0]
-        return bytes_per_image(lambda count: model(data[:count].floats()))
+        with precision(stage.recipe, data.pixels):
+            return bytes_per_image(lambda count: model(data[:count].floats()))
     return 1
