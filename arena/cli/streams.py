@@ -9,8 +9,8 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO, cast
 
 _HANDLER = "arena.lookalike"
-# One character each, so that tables stay aligned.
-_LOOKALIKES = str.maketrans("↑↓×–−…“”’εδ±", '^vx--~""\'ed~')
+# Any other character is escaped.
+_LOOKALIKES = str.maketrans(dict(zip("↑↓×–−“”’εδ", '^vx--""\'ed', strict=True)) | {"±": "+-"})
 
 
 def _lookalike(error: UnicodeError) -> tuple[str, int]:
