@@ -33,6 +33,7 @@ runpy.run_module("arena.doctor", run_name="__main__")
         ("training.min_steps", BILLION, BILLION),
         ("classes.evaluator_epochs", BILLION, BILLION),
         ("classes.gan.steps", BILLION, BILLION),
+        ("training.batch_size", BILLION, BILLION),
         ("classes.gan.batch_size", BILLION, 10**8),
         ("classes.images_per_class", BILLION, 10**8),
         ("resources.train.cpu", 100_000, 8192),
@@ -56,7 +57,7 @@ def test_every_number_of_a_built_in_is_bounded_or_known_to_end():
                     except InputError as error:
                         assert field.name in str(error)
     # None of these sets the length of a loop, but for queries, which are spent in batches.
-    assert accepted == {"draws", "top", "window", "every", "period", "start", "targets", "queries"}
+    assert accepted == {"checks", "top", "window", "every", "period", "start", "targets", "queries"}
 
 
 @dataclasses.dataclass
@@ -72,12 +73,12 @@ def test_objects_are_bounded_too_but_not_numbers_that_are_unused_or_the_users_ow
 
 
 def test_a_huge_batch_is_refused_only_if_it_cannot_fit(arena, monkeypatch):
-    settings = {"training__batch_size": BILLION, "training__clients": 1}
+    settings = {"training__batch_size": 10**6, "training__clients": 1}
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr("arena.runners.batches.MEASURED_FROM", 2)
     with monkeypatch.context() as small:
         small.setattr(allotment, "memory", lambda: 10**5 - psutil.swap_memory().total)
-        with pytest.raises(InputError, match=r"training\.batch_size = 1000000000.*limit is below"):
+        with pytest.raises(InputError, match=r"training\.batch_size = 1000000.*limit is below"):
             arena.play(**settings)
     assert not (arena.out / "last.json").exists()
     assert arena.play(**settings).failed == 0

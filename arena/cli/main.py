@@ -148,9 +148,7 @@ def _dispatch(parsed: argparse.Namespace) -> int:
     except InputError as error:
         notice(f"arena: {error}")
         return BAD_INPUT
-    except (
-        BrokenPipeError
-    ):  # Bytes bypass the forgiving stream: `arena board --format html | head`.
+    except BrokenPipeError:  # Bytes bypass the forgiving stream, as in `--format html | head`.
         discard(sys.stdout)
         return FAILED
     except (StageError, OSError) as error:

@@ -55,7 +55,7 @@ class TrainingSection(Section):
     participation: Share = 1.0
     class_share: Share | None = None
     average: Literal["epoch", "round"] = "epoch"
-    batch_size: Annotated[int, Field(ge=2)] = 128
+    batch_size: Annotated[int, Field(ge=2, lt=ENDLESS)] = 128
     lr: Positive = 0.05
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: Annotated[float, Field(ge=0)] = 5e-4
