@@ -12,7 +12,8 @@ from torch import nn
 from torchvision.models import resnet18
 
 from arena import InputError, audit
-from arena.auditing.cuts import Subject
+from arena.auditing.cuts import cut_at
+from arena.auditing.subject import Subject
 from arena.auditing.weights import load_weights
 from arena.cli.main import main
 
@@ -81,7 +82,7 @@ def subject(model, size=32):
 )
 def test_a_bad_cut_is_refused_with_the_valid_ones(cut, reason):
     with pytest.raises(InputError, match=reason) as refusal:
-        subject(resnet18(zero_init_residual=True)).split(cut)
+        cut_at(subject(resnet18(zero_init_residual=True)), cut)
     valid = str(refusal.value).partition("Valid cuts")[2]
     assert "maxpool, layer1, layer1.0, layer1.1, layer2, " in valid
     assert "conv2" not in valid
@@ -91,7 +92,7 @@ def test_the_halves_make_the_whole_even_with_channels_last():
     model = timm.models.SwinTransformer(
         32, 4, embed_dim=12, depths=(1, 1), num_heads=(1, 1), window_size=2
     )
-    halves, x = subject(model).split("layers.0"), torch.rand(5, 3, 32, 32)
+    halves, x = cut_at(subject(model), "layers.0").halves, torch.rand(5, 3, 32, 32)
     assert halves.cut_shape == (12, 8, 8)
     torch.testing.assert_close(halves(x), model(2 * x - 1))
 

@@ -1,155 +1,214 @@
-"""Cutting any nn.Module at the output of a named layer, by hooks."""
+"""Cutting a model at a named layer, or at what it returns."""
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from arena.auditing.layouts import Layout, find_layout
+from arena.auditing.memo import Function
+from arena.auditing.outputs import as_floats, image_axis
+from arena.auditing.subject import Subject, tensor_hash
+from arena.auditing.utility import Clues, Reading
 from arena.contracts.model import Model, SplitModel
-from arena.errors import InputError, explain, unknown
+from arena.errors import InputError, explain, require, unknown
+from arena.hashing import digest
+from arena.seeding import generator, stream
 
+OUTPUT = "output"
 SEARCH_SECONDS = 15
-_PROBES = 3
 
 
-class _Reached(BaseException):
-    """Leaves the forward pass at the cut."""
-
-
-def _first_tensor(output: Any) -> Tensor:
-    while isinstance(output, Mapping | tuple | list) and output:
-        output = next(iter(output.values() if isinstance(output, Mapping) else output))
-    if not isinstance(output, Tensor):
-        raise TypeError(f"expected a tensor as output, not {type(output).__name__}")
-    return output
-
-
-class Subject:
-    """A frozen model with its preprocessing, known to take images like `probe`."""
-
-    def __init__(
-        self, model: nn.Module, preprocess: Callable[[Tensor], Tensor], probe: Tensor
-    ) -> None:
-        self.model, self.preprocess, self.probe = model, preprocess, probe[:_PROBES]
-        self.layers = {name: layer for name, layer in model.named_modules() if name}
-        self.calls = dict.fromkeys(self.layers.values(), 0)
-
-        def count(layer: nn.Module, *_: Any) -> None:
-            self.calls[layer] += 1
-
-        handles = [layer.register_forward_hook(count) for layer in self.calls]
-        try:
-            with torch.no_grad():
-                self.input = preprocess(self.probe.clone())
-                self.output = _first_tensor(model(self.input.clone()))
-        finally:
-            for handle in handles:
-                handle.remove()
-
-    def output_of(self, layer: nn.Module, x: Tensor) -> Tensor:
-        caught = []
-
-        def catch(layer: nn.Module, inputs: Any, output: Any) -> None:
-            caught.append(_first_tensor(output))
-            raise _Reached
-
-        with layer.register_forward_hook(catch), suppress(_Reached):
-            self.model(self.preprocess(x.clone()))
-        return caught[0]
-
-    def continue_from(self, layer: nn.Module, z: Tensor, count: int, filler: float = 0.0) -> Tensor:
-        """The model's output when the layer gives `z`, whatever the input was."""
-
-        def substitute(layer: nn.Module, inputs: Any, output: Any) -> Any:
-            return (z.clone(), *output[1:]) if isinstance(output, tuple) else z.clone()
-
-        with layer.register_forward_hook(substitute):
-            return _first_tensor(
-                self.model(self.input.new_full((count, *self.input.shape[1:]), filler))
-            )
-
-    @torch.no_grad()
-    def objection(self, layer: nn.Module) -> str | None:
-        """Why the layer's output is not all that the rest of the model needs."""
-        if self.calls[layer] != 1:
-            return f"it runs {self.calls[layer]} times in a forward pass"
-        try:
-            # NaN survives any path around the cut, even one that is multiplied by zero.
-            z = self.output_of(layer, self.probe)
-            output = self.continue_from(layer, z, len(self.probe), math.nan)
-        except Exception as error:
-            return f"its output cannot stand in for the input ({explain(error)})"
-        if not torch.allclose(output, self.output, 1e-3, 1e-3 * float(self.output.abs().max())):
-            return "a skip connection crosses it, so its output is not all that would be sent"
-        return None
-
-    def _valid_cuts(self) -> str:
-        deadline, valid = time.monotonic() + SEARCH_SECONDS, set()
-        for name in sorted(self.layers, key=lambda name: name.count(".")):
-            if late := time.monotonic() > deadline:
-                break
-            if self.objection(self.layers[name]) is None:
-                valid.add(name)
-        listed = ", ".join(name for name in self.layers if name in valid) or "(none)"
-        return f"Valid cuts{' include' if late else ''}: {listed}"
-
-    def split(self, name: str) -> SplitModel:
-        if not self.layers:
-            raise InputError("The model has no named layers to cut at")
-        if name not in self.layers:
-            mistake = str(unknown("layer", name, self.layers)).partition(" Choices:")[0]
-            raise InputError(f"{mistake} {self._valid_cuts()}")
-        if objection := self.objection(self.layers[name]):
-            raise InputError(f"Cannot cut at {name}: {objection}. {self._valid_cuts()}")
-        halves = _Halves(self, self.layers[name])
-        return SplitModel(halves, 1, tuple(self.probe.shape[1:]), 0, self.probe.device)
-
-
-class _Half(nn.Module):
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+class Half(nn.Module):
+    def __init__(self, function: Function) -> None:
         super().__init__()
         self.function = function
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.function(x)
+        # Alone in its batch, an image would lose its axis to a model's squeeze().
+        return self.function(torch.cat([x, x]))[:1] if len(x) == 1 else self.function(x)
 
 
-@dataclass
-class _Halves(Model):
-    subject: Subject
-    layer: nn.Module
+@dataclass(frozen=True, eq=False)
+class Cut(Model):
+    name: str
+    client: Function
+    server: Function
+    """From what is sent to the output that `reading` names."""
+    probe: Tensor
+    model_hash: str
+    reading: Reading | None = None
+    notes: Sequence[str] = ()
 
     def blocks(self, channels: int) -> Sequence[nn.Module]:
-        subject, layer, order = self.subject, self.layer, self._axis_order()
-        back = [order.index(axis) for axis in range(len(order))]
-        return [
-            _Half(lambda x: subject.output_of(layer, x).permute(order)),
-            _Half(lambda z: subject.continue_from(layer, z.permute(back).contiguous(), len(z))),
-        ]
+        return [Half(self.client), Half(self.server)]
 
     def head(self, features: int, classes: int) -> Sequence[nn.Module]:
         return [nn.Identity()]
 
+    @cached_property
+    def halves(self) -> SplitModel:
+        return SplitModel(self, 1, tuple(self.probe.shape[1:]), 0, self.probe.device)
+
+    @cached_property
     @torch.no_grad()
-    def _axis_order(self) -> list[int]:
-        """Images first, then channels, whichever way round the layer has them."""
-        probe = self.subject.probe
-        shape, fewer = (self.subject.output_of(self.layer, x).shape for x in (probe, probe[1:]))
-        batch = [axis for axis, size in enumerate(shape) if size == len(probe) == fewer[axis] + 1]
-        if len(batch) != 1 or len(shape) < 2:
-            raise InputError(f"A layer's output of shape {tuple(shape)} has no axis of images")
-        order = batch + [axis for axis in range(len(shape)) if axis not in batch]
-        if len(order) == 4:
-            first, second, third = (shape[axis] for axis in order[1:])
-            aspect = self.subject.input.shape[-2] / self.subject.input.shape[-1]
-            if (
-                abs(math.log(first / second / aspect))
-                < abs(math.log(second / third / aspect)) - 0.2
-            ):
-                return [order[0], order[3], order[1], order[2]]
-        return order
+    def sample(self) -> Tensor:
+        with stream("audit probe"):
+            return self.client(self.probe)
+
+    @cached_property
+    def layout(self) -> Layout | None:
+        return find_layout(self.client, self.probe[:2])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.model_hash, self.name, tensor_hash(self.sample), repr(self.reading))
+
+    @cached_property
+    @torch.enable_grad()
+    def has_gradient(self) -> bool:
+        with stream("audit probe"):
+            return self.client(self.probe[:2].clone().requires_grad_()).requires_grad
+
+
+def control_cut(probe: Tensor) -> Cut:
+    """One that is known to leak everything: each 2×2 block of pixels, turned by a fixed matrix."""
+    colours, height, width = probe.shape[1:]
+    draws = torch.randn(4 * colours, 4 * colours, generator=generator("audit control"))
+    kernel = torch.linalg.qr(draws).Q.reshape(-1, colours, 2, 2).to(probe.device)
+
+    def client(x: Tensor) -> Tensor:
+        return F.conv2d(F.pad(4 * x - 2, (0, width % 2, 0, height % 2)), kernel, stride=2)
+
+    return Cut("the control", client, lambda z: z, probe, "")
+
+
+def cut_at(
+    subject: Subject, name: str, classes: int = 0, attributes: int = 0, prefix: str = ""
+) -> Cut:
+    """`name` may begin with the `prefix` of a wrapper that the model came in."""
+    if name not in subject.layers and prefix and f"{name}.".startswith(prefix):
+        inner = name[len(prefix) :] or OUTPUT
+        return replace(cut_at(subject, inner, classes, attributes), name=name)
+    counts = [classes, getattr(subject.model, "num_classes", 0)]
+    clues = Clues([n for n in counts if isinstance(n, int) and n > 1], attributes, subject.heads)
+    if name not in subject.layers and name.partition(".")[0] == OUTPUT:
+        return _at_output(subject, name, clues)
+    require(bool(subject.layers), f"The model has no named layers; try --cut {OUTPUT}")
+    if name not in subject.layers:
+        mistake = str(unknown("layer", name, subject.layers)).partition(" Choices:")[0]
+        raise InputError(f"{mistake} {_valid_cuts(subject, clues)}")
+    served = _served(subject, subject.layers[name], clues)
+    if isinstance(served, str):
+        raise InputError(f"Cannot cut at {name}: {served}. {_valid_cuts(subject, clues)}")
+    return _at_layer(subject, name, served, clues)
+
+
+def _served(subject: Subject, layer: nn.Module, clues: Clues) -> dict[str, bool] | str:
+    """Which outputs the layer serves, or why its output is not all that the rest needs."""
+    if subject.calls[layer] != 1:
+        return f"it runs {subject.calls[layer]} times in a forward pass"
+    try:
+        served = subject.served_by(layer)
+    except Exception as error:
+        return f"its output cannot stand in for the input ({explain(error)})"
+    reading = clues.reading(subject.outputs, is_sent=False)
+    main = [*list(served)[:1], *([reading.name] if reading else [])]
+    if served and not any(served.get(name) for name in main):
+        return "a skip connection crosses it, so its output is not all that would be sent"
+    return served
+
+
+def _valid_cuts(subject: Subject, clues: Clues) -> str:
+    deadline, valid, late = time.monotonic() + SEARCH_SECONDS, set(), False
+    for name in sorted(subject.layers, key=lambda name: name.count(".")):
+        if late := time.monotonic() > deadline:
+            break
+        if not isinstance(_served(subject, subject.layers[name], clues), str):
+            valid.add(name)
+    listed = [name for name in subject.layers if name in valid] + _output_cuts(subject)
+    return f"Valid cuts{' include' if late else ''}: {', '.join(listed) or '(none)'}"
+
+
+def _output_cuts(subject: Subject) -> list[str]:
+    keyed = [f"{OUTPUT}.{name}" for name in subject.outputs if name]
+    return [OUTPUT] * bool(subject.outputs) + keyed
+
+
+def _at_layer(subject: Subject, name: str, served: dict[str, bool], clues: Clues) -> Cut:
+    layer, notes = subject.layers[name], []
+    order = _axis_order(subject, layer)
+    back = [order.index(axis) for axis in range(len(order))]
+    reading = clues.reading({n: x for n, x in subject.outputs.items() if served.get(n)}, False)
+    if around := [f"{OUTPUT}.{key}" for key, kept in served.items() if not kept]:
+        notes.append(
+            f"{', '.join(around)} does not pass through {name}; if it is sent, audit it too"
+        )
+    if reading is None:
+        notes.append("No output of the model has a part for each image, so agreement is unknown")
+    elif len(subject.outputs) > 1:
+        notes.append(f"Agreement is read from {OUTPUT}.{reading.name}, by its {reading.kind}")
+    if not served:
+        notes.append(f"The model returns no tensor, so a path around {name} would go unnoticed")
+
+    def client(x: Tensor) -> Tensor:
+        z = subject.output_of(layer, x).permute(order)
+        return z[:, None] if z.ndim == 1 else z
+
+    def server(z: Tensor) -> Tensor:
+        if reading is None:
+            return z
+        filler = subject.input[:1].expand(len(z), *subject.input.shape[1:])
+        own = (z[:, 0] if len(order) == 1 else z).permute(back).contiguous()
+        answer = subject.by_image(subject.continue_from(layer, own, filler))[reading.name]
+        return as_floats(answer).reshape(len(z), -1)
+
+    with torch.no_grad(), stream("audit probe"):
+        sent = client(subject.probe)
+    halves = subject.memo.around(client, subject.probe), subject.memo.around(server, sent)
+    return Cut(name, *halves, subject.probe, subject.fingerprint, reading, notes)
+
+
+def _at_output(subject: Subject, name: str, clues: Clues) -> Cut:
+    """Several tensors are sent as one row."""
+    key = name.partition(".")[2]
+    sent = {n: x for n, x in subject.outputs.items() if not key or f"{n}.".startswith(f"{key}.")}
+    if not sent:
+        raise unknown("output with a part for each image:", name, _output_cuts(subject))
+    reading = clues.reading(sent, is_sent=True)
+    assert reading is not None
+
+    def client(x: Tensor) -> Tensor:
+        outputs = subject.by_image(subject.run(x))
+        parts = [as_floats(outputs[name]) for name in sent]
+        if len(parts) == 1 and parts[0].ndim > 1:
+            return parts[0]
+        return torch.cat([part.reshape(len(x), -1) for part in parts], 1)
+
+    def server(z: Tensor) -> Tensor:
+        parts: Sequence[Tensor] = z.flatten(1).split([x[0].numel() for x in sent.values()], 1)
+        return parts[list(sent).index(reading.name)]
+
+    remembering = subject.memo.around(client, subject.probe)
+    return Cut(name, remembering, server, subject.probe, subject.fingerprint, reading)
+
+
+@torch.no_grad()
+def _axis_order(subject: Subject, layer: nn.Module) -> list[int]:
+    """Images first, then channels, whichever way round the layer has them."""
+    probe = subject.probe
+    shape, fewer = (subject.output_of(layer, x).shape for x in (probe, probe[1:]))
+    if (batch := image_axis(shape, fewer)) is None:
+        raise InputError(f"A layer's output of shape {tuple(shape)} has no axis of images")
+    order = [batch, *(axis for axis in range(len(shape)) if axis != batch)]
+    if len(order) == 4:
+        first, second, third = (shape[axis] for axis in order[1:])
+        aspect = subject.input.shape[-2] / subject.input.shape[-1]
+        if abs(math.log(first / second / aspect)) < abs(math.log(second / third / aspect)) - 0.2:
+            return [order[0], order[3], order[1], order[2]]
+    return order

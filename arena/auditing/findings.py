@@ -1,141 +1,105 @@
-"""What an audit found at each cut, as rows, as a table and as a report."""
+"""The rows of audit.json: one for each cut and defense, over all seeds."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
-from torch import Tensor
-
-from arena.contracts.images import Images
-from arena.leaderboards.pages import render
-from arena.leaderboards.pictures import png_uri
-from arena.leaderboards.wording import FLAGS, Table, number
-from arena.scoring.reconstructions import control_scores, measure, pictures
-from arena.store.sheets import Column
-from arena.tracks.activations import sheet
-from arena.tracks.activations.attempt import Answer
+from arena.auditing.outcome import Outcome, Result
+from arena.auditing.severity import INCONCLUSIVE, Grade, beats_luck, detail_of, shows_leak
+from arena.auditing.track import AuditSetting
+from arena.leaderboards.statistics import half_width
+from arena.planning.planner import Plan
 
 LEAKS, NOT_RECOVERED, INCOMPLETE = "leaks", "not recovered by these attacks", "incomplete"
-MSE_SHARE, SSIM_GAIN = 0.8, 0.2
-_MEASURES = {name: sheet.BUILT_IN[name] for name in ("mse", "ssim", "psnr")}
-_SCORES = ("mse", "ssim", "psnr", "baseline_mse", "baseline_ssim", "baseline_psnr")
-
-
-def shows_leak(scores: dict[str, float]) -> bool:
-    """SSIM counts too, since the right structure in the wrong colours has a poor MSE."""
-    return (
-        scores["mse"] < MSE_SHARE * scores["baseline_mse"]
-        or scores["ssim"] > scores["baseline_ssim"] + SSIM_GAIN
-    )
+Row = dict[str, Any]
+_PLAIN = ("mse", "ssim", "psnr", "baseline_mse", "baseline_ssim", "baseline_psnr")
+_WITH_INTERVAL = ["mse", "ssim", "psnr", "aligned_mse", "detail", "linkage", "attribute"]
+_WITH_INTERVAL += ["accuracy", "agreement"]
 
 
 @dataclass(frozen=True)
-class Recovery:
-    """What one attack recovered."""
-
-    scores: dict[str, float]
-    flags: list[str]
-    pictures: dict[str, Tensor]
-
-    @classmethod
-    def of(cls, answer: Answer, auxiliary: Images, victims: Images) -> "Recovery":
-        images, originals = answer.reconstructions, victims.floats()
-        scores = {name: measure(s, images, originals).summary for name, s in _MEASURES.items()}
-        scores |= control_scores(_MEASURES, auxiliary, victims)
-        return cls(scores, answer.flags, pictures(images, originals))
-
-
-def _number(name: str, value: float | None) -> str:
-    score = _MEASURES.get(name)
-    return number(sheet.column_of(name, score) if score else Column(name=name), value)
-
-
-@dataclass
 class Finding:
-    cut: str
-    shape: tuple[int, ...]
-    defense: str
-    accuracy: float | None = None
-    agreement: float | None = None
-    recoveries: dict[str, Recovery] = field(default_factory=dict)
-    errors: dict[str, str] = field(default_factory=dict)
+    seeds: Sequence[Outcome]
+    near_duplicates: Sequence[str]
 
     @property
-    def strongest(self) -> str | None:
-        def strength(name: str) -> tuple[bool, float]:
-            return not shows_leak(self.recoveries[name].scores), self.recoveries[name].scores["mse"]
+    def worst(self) -> Outcome:
+        """What any seed found stands."""
+        return max(self.seeds, key=lambda outcome: outcome.grade)
 
-        return min(self.recoveries, key=strength, default=None)
-
-    def row(self) -> dict[str, Any]:
-        best = self.recoveries[self.strongest] if self.strongest else None
-        leaks = best is not None and shows_leak(best.scores)
+    def row(self) -> Row:
+        worst, setting = self.worst, self.worst.contest.setting
+        assert isinstance(setting, AuditSetting)
+        errors = _once(
+            f"{name} failed. {e}" for one in self.seeds for name, e in one.errors.items()
+        )
+        doubts = _once(doubt for one in self.seeds for doubt in one.doubts())
+        leaks = any(shows_leak(r.found.scores) for one in self.seeds for r in one.rebuilt)
+        figures, search = self._figures(), worst.lineup.search
+        means = {name: fmean(values) if values else None for name, values in figures.items()}
+        link, inference = (one.found.scores if one else {} for one in (worst.link, worst.inference))
+        flags = [flag for one in (worst.strongest, worst.link) if one for flag in one.found.flags]
         return {
-            "cut": self.cut,
-            "shape": list(self.shape),
-            "defense": self.defense,
-            "verdict": LEAKS if leaks else INCOMPLETE if self.errors else NOT_RECOVERED,
-            "attack": self.strongest,
-            **{name: best.scores[name] if best else None for name in _SCORES},
-            "accuracy": self.accuracy,
-            "agreement": self.agreement,
-            "flags": best.flags if best else [],
-            "errors": [f"{name} failed. {error}" for name, error in self.errors.items()],
+            "cut": setting.cut.name,
+            "shape": list(setting.cut.sample.shape[1:]),
+            "defense": worst.contest.defense.label,
+            "verdict": LEAKS if leaks else INCOMPLETE if errors else NOT_RECOVERED,
+            "attack": worst.strongest and worst.strongest.attack,
+            **{name: means.pop(name) for name in (*_PLAIN, "accuracy", "agreement")},
+            "flags": _once([*flags, *filter(None, [search and search.limit])]),  # type: ignore[list-item]
+            "errors": errors,
+            "severity": INCONCLUSIVE if doubts and worst.grade is Grade.none else worst.grade.name,
+            "doubts": doubts if worst.grade < Grade.exact else [],
+            "clearest_attack": worst.clearest and worst.clearest.attack,
+            **means,
+            "linkage_gallery": link.get("gallery"),
+            "linkage_by": link.get("by"),
+            "linkage_found": _found(one.link for one in self.seeds),
+            "attribute_name": inference.get("name"),
+            "attribute_found": _found(one.inference for one in self.seeds),
+            "agreement_of": setting.cut.reading and setting.cut.reading.kind,
+            "tuned": search and search.chosen,
+            "tuned_for_agreement": search and round(1 - search.budget / 100, 9),
+            "near_duplicates": list(self.near_duplicates),
+            "notes": list(setting.cut.notes),
+            "seeds": len(self.seeds),
+            **{f"{name}_ci": half_width(figures[name]) for name in _WITH_INTERVAL},
+        }
+
+    def _figures(self) -> dict[str, list[float]]:
+        """Each seed's value of each number in the row."""
+
+        def scores(pick: Callable[[Outcome], Result | None]) -> list[dict[str, Any]]:
+            return [result.found.scores for result in map(pick, self.seeds) if result]
+
+        plain, clearest = scores(lambda one: one.strongest), scores(lambda one: one.clearest)
+        links, inferred = scores(lambda one: one.link), scores(lambda one: one.inference)
+        utilities = [vars(one.utility) for one in self.seeds]
+        return {
+            **{name: [one[name] for one in plain] for name in _PLAIN},
+            **{n: [u[n] for u in utilities if u[n] is not None] for n in ("accuracy", "agreement")},
+            **{n: [one[n] for one in clearest] for n in ("aligned_mse", "baseline_aligned_mse")},
+            "detail": list(map(detail_of, clearest)),
+            "linkage": [one["rate"] for one in links],
+            "linkage_chance": [one["chance"] for one in links],
+            "attribute": [one["rate"] for one in inferred],
+            "attribute_majority": [one["chance"] for one in inferred],
         }
 
 
-def table(rows: Sequence[dict[str, Any]]) -> Table:
-    shares = ["accuracy"] * any(row["accuracy"] is not None for row in rows)
-    shares += ["agreement"] * any(row["defense"] != "none" for row in rows)
-    cells = [
-        [
-            f"{row['cut']} ({'×'.join(map(str, row['shape']))})",
-            row["defense"],
-            row["verdict"],
-            *(_number(name, row[name]) for name in ("mse", "ssim", "psnr", *shares)),
-            row["attack"] or "",
-            ", ".join(row["flags"]),
-        ]
-        for row in rows
-    ]
-    notes = [
-        f"Guessing the mean image scores MSE {_number('mse', row['baseline_mse'])} and SSIM "
-        f"{_number('ssim', row['baseline_ssim'])}. A cut leaks if an attack gets below "
-        f"{MSE_SHARE:.0%} of that MSE or {SSIM_GAIN} above that SSIM."
-        for row in [row for row in rows if row["attack"]][:1]
-    ]
-    notes.append("More auxiliary images, a larger budget or a new attack may recover more.")
-    if "agreement" in shares:
-        notes.append("Agreement: how often the top output is the same as without the defense.")
-    present = {flag for row in rows for flag in row["flags"]}
-    notes += [
-        f"{flag}: {meaning}." for flag, meaning in (FLAGS | sheet.FLAGS).items() if flag in present
-    ]
-    notes += [f"{row['cut']}, {row['defense']}: {e}" for row in rows for e in row["errors"]]
-    headings = ["Cut", "Defense", "Verdict", "MSE", "SSIM", "PSNR", *map(str.title, shares)]
-    numeric = [False] * 3 + [True] * (3 + len(shares)) + [False] * 2
-    return Table("Audit", [*headings, "Attack", "Notes"], numeric, cells, notes)
+def findings_of(plan: Plan, near_duplicates: Sequence[str]) -> list[Finding]:
+    by_row: dict[tuple[str, str], list[Outcome]] = {}
+    for contest in plan.contests:
+        assert isinstance(contest.setting, AuditSetting)
+        row = contest.setting.cut.name, contest.defense.version
+        by_row.setdefault(row, []).append(Outcome(contest, plan))
+    return [Finding(seeds, near_duplicates) for seeds in by_row.values()]
 
 
-def page(findings: Sequence[Finding], subtitle: str) -> str:
-    details = []
-    for finding in findings:
-        if finding.strongest:
-            arrays = {
-                k: v.cpu().numpy()
-                for k, v in finding.recoveries[finding.strongest].pictures.items()
-            }
-            shown = 6 if arrays["originals"].shape[-1] > 96 else None
-            strips = {
-                name: png_uri(
-                    [arrays[f"{prefix}{side}"][:shown] for side in ("originals", "reconstructions")]
-                )
-                for name, prefix in (("worst", "worst_"), ("first", ""))
-            }
-            scores = [
-                f"{name}: MSE {o.scores['mse']:.4f}, SSIM {o.scores['ssim']:.3f}"
-                for name, o in finding.recoveries.items()
-            ]
-            details.append(finding.row() | strips | {"attacks": scores})
-    rows = [finding.row() for finding in findings]
-    return render("audit.html", table=table(rows), details=details, subtitle=subtitle)
+def _found(results: Iterable[Result | None]) -> bool:
+    return any(result and beats_luck(result.found.scores) for result in results)
+
+
+def _once(texts: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(texts))

@@ -8,13 +8,21 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from arena.auditing.findings import table
-from arena.auditing.run import REPORT, audit
+from arena.auditing.advice import summary
+from arena.auditing.findings import Row
+from arena.auditing.report import table
+from arena.auditing.run import REPORT, ROWS, audit
+from arena.auditing.severity import fails
 from arena.errors import InputError, explain, require, unknown
-from arena.leaderboards.formats import print_table
+from arena.leaderboards.formats import write
 from arena.models.pretrained import whole_network
+from arena.notices import notice
 from arena.plugins.importing import load_file
 from arena.plugins.registry import PRETRAINED_PREFIX
+from arena.store.output import Output
+from arena.store.records import UNDEFENDED
+
+GATE_FAILED = 3
 
 
 def _function(reference: str) -> Any:
@@ -55,7 +63,7 @@ def main(arguments: Namespace) -> int:
     sys.path.insert(0, str(Path.cwd()))
     with redirect_stdout(sys.stderr):
         model, preprocess = _model(arguments)
-        frame = audit(
+        audit(
             model,
             arguments.cut,
             arguments.images,
@@ -67,9 +75,40 @@ def main(arguments: Namespace) -> int:
             size=arguments.size,
             channels=arguments.channels,
             victims=arguments.victims,
+            seeds=arguments.seeds,
+            agreement=arguments.agreement,
+            device=arguments.device,
             out=arguments.out,
         )
-    rows = json.loads(frame.to_json(orient="records"))
-    print_table(table(rows))
-    print(f"Report: {Path(arguments.out).absolute() / REPORT}")
+    folder = Output(arguments.out).folder
+    rows = json.loads((folder / ROWS).read_bytes())
+    _show(arguments.format, rows, folder)
+    if arguments.fail_on and (failing := _failing(rows, arguments)):
+        notice(f"The gate at {arguments.fail_on} fails: {'; '.join(failing)}")
+        return GATE_FAILED
     return 1 if any(row["errors"] for row in rows) else 0
+
+
+def _show(form: str, rows: list[Row], folder: Path) -> None:
+    if form == "html":
+        sys.stdout.buffer.write((folder / REPORT).read_bytes())
+    elif form == "csv":
+        write(form, [], [row | {"shape": "×".join(map(str, row["shape"]))} for row in rows])
+    else:
+        write(form, [table(rows)], rows)
+    if form == "table":
+        print(*summary(rows), f"Report: {folder / REPORT}", sep="\n\n")
+    else:
+        notice(f"Report: {folder / REPORT}")
+
+
+def _failing(rows: list[Row], arguments: Namespace) -> list[str]:
+    """Beside a defense, an undefended row is only there to compare with, unless it was named."""
+    compared = bool(arguments.defense) and UNDEFENDED not in arguments.defense
+    judged = [row for row in rows if not (compared and row["defense"] == UNDEFENDED)] or rows
+    return [
+        f"{row['cut']} is {row['severity']}"
+        + f" behind {row['defense']}" * (row["defense"] != UNDEFENDED)
+        for row in judged
+        if fails(row["severity"], arguments.fail_on)
+    ]

@@ -22,6 +22,7 @@ from arena.stages.release import Release
 from arena.stages.stage import AnyStage, lineage
 from arena.store.cache import StageCache
 from arena.store.records import Effort, Match, Search
+from arena.tracks.catalogue import GUIDE
 from arena.tracks.track import Track
 
 
@@ -34,6 +35,10 @@ class Contest:
     defense: Entrant[Defense]
     attacks: Sequence[Entrant[Attack]]
     seed: int
+    graph: type[Graph] = Graph
+    """Builds its stages. An audit's has a model that is given, and trains none."""
+    guide: Track = GUIDE
+    """Tries the settings of a tuned defense."""
 
 
 @dataclass(frozen=True)
@@ -61,11 +66,11 @@ def plan(graph: Graph, contest: Contest) -> Lineup:
     """The contest's matches. Their stages are added to the graph."""
     if not contest.defense.ranges:
         return _lineup(graph, contest)
-    searcher = SettingSearch(graph)
+    searcher = SettingSearch(graph, contest.guide)
     try:
         chosen, search = searcher.run()
     except (Unfinished, Broken):
-        stand_in = Graph(graph.setting, contest.defense, contest.seed)
+        stand_in = contest.graph(graph.setting, contest.defense, contest.seed)
         lineup = _lineup(stand_in, contest)
         per_tryout = len(stand_in.phases) + 2
         most = lineup.most_to_come + len(stand_in.known) + searcher.most_tryouts * per_tryout
@@ -168,7 +173,7 @@ class Plan:
 
     def _plan(self, contest: Contest) -> list[AnyStage]:
         before, searches = len(self.stages), bool(contest.defense.ranges)
-        graph = Graph(
+        graph = contest.graph(
             contest.setting,
             contest.defense,
             contest.seed,

@@ -11,8 +11,7 @@ from arena.plugins.entrants import Entrant, resolve, with_values
 from arena.stages.graph import Graph, Unfinished
 from arena.stages.stage import AnyStage
 from arena.store.records import UNDEFENDED, Point, Search
-from arena.tracks.catalogue import GUIDE
-from arena.tracks.track import Tried
+from arena.tracks.track import Track, Tried
 
 Position = tuple[float, ...]
 """Each tuned parameter's place in its range, from 0 to 1."""
@@ -36,10 +35,10 @@ class _Candidate:
 
 
 class SettingSearch:
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.entrant = graph, graph.defense
+    def __init__(self, graph: Graph, guide: Track) -> None:
+        self.graph, self.entrant, self.guide = graph, graph.defense, guide
         self.budget = graph.setting.protocol.accuracy_budget
-        self.score = GUIDE.sheet(graph.setting).ranking
+        self.score = self.guide.sheet(graph.setting).ranking
         self._strongest: Position = (1,) * len(self.entrant.ranges)
         self.stages: list[AnyStage] = []
         self.candidates: dict[tuple[float, ...], _Candidate] = {}
@@ -57,7 +56,8 @@ class SettingSearch:
 
     @property
     def _halvings(self) -> int:
-        ends = [replace(self._graph_at((end,)), known={}).train().key for end in (0, 1)]
+        releases = [replace(self._graph_at((end,)), known={}).release() for end in (0, 1)]
+        ends = [[training.key for training in release.parents] for release in releases]
         return HALVINGS_WITHOUT_TRAINING if ends[0] == ends[1] else HALVINGS
 
     def run(self) -> tuple[Entrant[Defense], Search]:
@@ -66,7 +66,7 @@ class SettingSearch:
         fitting = [candidate for candidate in self.candidates.values() if candidate.fits]
         strongest = any(one.values == self._values_at(self._strongest) for one in fitting)
         return with_values(self.entrant, best.values), Search(
-            guide=GUIDE.name,
+            guide=self.guide.name,
             chosen=best.values,
             budget=self.budget,
             points_lost=best.points_lost if best.tried else None,
@@ -138,8 +138,10 @@ class SettingSearch:
         return replace(self.graph, defense=with_values(self.entrant, self._values_at(position)))
 
     def _try(self, *positions: Position) -> Sequence[_Candidate]:
-        control = GUIDE.tryout(replace(self.graph, defense=resolve(Defense, [UNDEFENDED], {})[0]))
-        tryouts = [GUIDE.tryout(self._graph_at(position)) for position in positions]
+        control = self.guide.tryout(
+            replace(self.graph, defense=resolve(Defense, [UNDEFENDED], {})[0])
+        )
+        tryouts = [self.guide.tryout(self._graph_at(position)) for position in positions]
         self.stages += [control, *tryouts]
         if (found := self.graph.values([control, *tryouts])) is None:
             raise Unfinished

@@ -1,0 +1,113 @@
+"""An audit's rows in plain words: which cut leaks, how badly, and what to try next."""
+
+from collections.abc import Iterator, Sequence
+
+from arena.auditing.findings import Row
+from arena.auditing.severity import INCONCLUSIVE, Grade
+from arena.store.records import UNDEFENDED
+
+MEANINGS = {
+    "exact": "whoever receives it can rebuild the images almost perfectly",
+    "recognisable": "whoever receives it can rebuild pictures in which one can tell what is shown",
+    "coarse": "whoever receives it can rebuild rough colours and layout",
+    "linkable": "no picture was rebuilt, but whoever receives it can tell which image it came from",
+    "none": "these attacks neither rebuilt nor matched the images, though stronger ones may",
+    INCONCLUSIVE: "nothing was found, but the effort proves nothing",
+}
+
+
+def rank(row: Row) -> float:
+    """An open question is worse than no finding, and better than any."""
+    return 0.5 if row["severity"] == INCONCLUSIVE else Grade[row["severity"]]
+
+
+def defense_name(row: Row) -> str:
+    chosen = ", ".join(f"{key}={value:.3g}" for key, value in (row["tuned"] or {}).items())
+    return f"{row['defense']} at {chosen}" if chosen else str(row["defense"])
+
+
+def summary(rows: Sequence[Row]) -> list[str]:
+    """A paragraph on the cuts, one on the defenses if there are any, and one on what to do."""
+    plain = sorted((row for row in rows if row["defense"] == UNDEFENDED), key=rank, reverse=True)
+    defended = [row for row in rows if row["defense"] != UNDEFENDED]
+    before = {row["cut"]: row for row in plain}
+    paragraphs = [
+        " ".join(sentence for row in plain for sentence in _on_cut(row)),
+        " ".join(_on_defense(row, before[row["cut"]]) for row in defended),
+        f"What to do next: {' '.join(_next_steps(plain, defended))}",
+    ]
+    return list(filter(None, paragraphs))
+
+
+def _on_cut(row: Row) -> Iterator[str]:
+    severity = row["severity"]
+    if rank(row) >= Grade.linkable:
+        yield f"The cut “{row['cut']}” leaks, at the grade {severity}: {MEANINGS[severity]}."
+    else:
+        reasons = f", because {' and '.join(row['doubts'])}" * bool(row["doubts"])
+        yield f"At the cut “{row['cut']}” the grade is {severity}: {MEANINGS[severity]}{reasons}."
+    if severity in ("exact", "recognisable"):
+        return
+    if row["linkage_found"]:
+        yield f"An attacker {_linked(row)}."
+    if row["attribute_found"]:
+        yield (
+            f"{row['attribute_name'].capitalize()} can be read for {row['attribute']:.0%} of the "
+            f"images, where the best blind guess gets {row['attribute_majority']:.0%}."
+        )
+
+
+def _linked(row: Row) -> str:
+    held = "an altered copy" if row["linkage_by"] == "copy" else "another image of the same person"
+    return (
+        f"who holds {held} picks it out of {row['linkage_gallery']} in {row['linkage']:.0%} of "
+        f"cases, where chance gives {row['linkage_chance']:.0%}"
+    )
+
+
+def _on_defense(row: Row, before: Row) -> str:
+    text = f"At “{row['cut']}”, {defense_name(row)}"
+    if row["tuned"]:
+        fits = "nothing_fits" not in row["flags"]
+        which = "strongest setting found to keep" if fits else "mildest setting, since none keeps"
+        text += f" is the {which} {row['tuned_for_agreement']:.0%} agreement. It"
+    if row["agreement"] is not None:
+        what = "nearest neighbours" if row["agreement_of"] == "neighbours" else "answers"
+        text += f" kept {row['agreement']:.0%} of the model's {what} on the private images, and"
+    severity = row["severity"]
+    if severity == INCONCLUSIVE:
+        return f"{text} is inconclusive, because {' and '.join(row['doubts'])}."
+    if severity == "none":
+        return f"{text} was enough against these attacks."
+    lower = rank(row) < rank(before)
+    change = f"falls from {before['severity']} to" if lower else "is"
+    text += f" was not enough: the grade {change} {severity}"
+    linked = row["linkage_found"] and rank(row) <= Grade.coarse
+    return f"{text}, and an attacker {_linked(row)}." if linked else f"{text}."
+
+
+def _next_steps(plain: Sequence[Row], defended: Sequence[Row]) -> Iterator[str]:
+    leaking = [row for row in plain if rank(row) >= Grade.linkable]
+    pictured = [f"“{row['cut']}”" for row in leaking if rank(row) >= Grade.recognisable]
+    matched = [f"“{row['cut']}”" for row in leaking if rank(row) < Grade.recognisable]
+    if pictured:
+        yield f"Protect what leaves {' and '.join(pictured)} as you would the images themselves."
+    if matched:
+        yield f"Treat what leaves {' and '.join(matched)} as personal data, like a fingerprint."
+    best = min([*plain, *defended], key=lambda row: (rank(row), -(row["agreement"] or 0)))
+    if leaking and rank(best) < rank(leaking[0]) and best["severity"] != INCONCLUSIVE:
+        behind = f" behind {defense_name(best)}" * (best["defense"] != UNDEFENDED)
+        yield f"Of what was tried, “{best['cut']}”{behind} gives away least."
+    if leaking and not any(row["tuned"] for row in defended):
+        yield "To find the most noise that the model can bear, add -d 'laplace(scale=tune)'."
+    elif leaking and rank(best) >= Grade.linkable:
+        yield "No setting that was tried stops the leak. A lower --agreement allows a stronger one."
+    if leaking and rank(best) >= Grade.linkable:
+        yield "Keeping more of the model on the device, or sending only its decision, also helps."
+    if any(row["severity"] == INCONCLUSIVE for row in (*plain, *defended)):
+        yield (
+            "Do not rely on an inconclusive result: fix any failure, give more images or larger "
+            "budgets, as in -a 'refiner(steps=2000)', and audit again."
+        )
+    elif not leaking:
+        yield "Confirm it with more images and --seeds 3, and audit again when the model changes."

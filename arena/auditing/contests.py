@@ -1,0 +1,58 @@
+"""An audit as a protocol whose model is given: a setting for each cut and seed."""
+
+from collections.abc import Sequence
+
+import torch
+
+from arena.attacks.optimize import Optimize
+from arena.auditing.cuts import Cut, control_cut
+from arena.auditing.track import AuditGraph, AuditSetting, AuditTrack
+from arena.config.protocol import ActivationsSection, Protocol, RequestSection, ResourcesSection
+from arena.contracts.attack import Attack
+from arena.contracts.defense import Defense
+from arena.data.splits import Splits
+from arena.errors import require
+from arena.planning.planner import Contest
+from arena.plugins.entrants import Entrant
+
+
+def protocol_of(victims: int, agreement: float, device: torch.device) -> Protocol:
+    request = RequestSection(cpu=torch.get_num_threads(), gpu=float(device.type == "cuda"))
+    return Protocol(
+        name="audit",
+        accuracy_budget=round(100.0 * (1 - agreement), 9),
+        activations=ActivationsSection(images=victims),
+        resources=ResourcesSection(train=request, prepare=request, attack=request, score=request),
+    )
+
+
+def contests_of(
+    protocol: Protocol,
+    cuts: Sequence[Cut],
+    splits_by_seed: Sequence[Splits],
+    defenses: Sequence[Entrant[Defense]],
+    attacks: Sequence[Entrant[Attack]],
+    attacks_were_named: bool,
+) -> list[Contest]:
+    track, control, contests = AuditTrack(), control_cut(cuts[0].probe), []
+    for cut in cuts:
+        require(
+            cut.reading is not None or not any(defense.ranges for defense in defenses),
+            f"tune needs agreement, and nothing that the model returns after {cut.name} gives it",
+        )
+        # Where no gradient reaches the image, as in a quantised model, descent can only fail.
+        able = attacks_were_named or cut.has_gradient
+        own = [attack for attack in attacks if able or not isinstance(attack.plugin, Optimize)]
+        for seed, splits in enumerate(splits_by_seed):
+            setting = AuditSetting(
+                protocol=protocol,
+                splits=splits,
+                models=[(cut, 1)],
+                scores={},
+                variant=f"at {cut.name}",
+                cut=cut,
+                control=control,
+                attacks_were_named=attacks_were_named,
+            )
+            contests += [Contest(setting, track, d, own, seed, AuditGraph, track) for d in defenses]
+    return contests

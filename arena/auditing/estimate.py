@@ -1,0 +1,106 @@
+"""How long an audit may take, from timing a few passes on this machine."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from arena.attacks.inverters import TrainedInverter
+from arena.attacks.optimize import Optimize
+from arena.attacks.refiner import Refiner
+from arena.auditing.cuts import Cut
+from arena.auditing.release import ANSWERS, GUIDE_IMAGES, MOST_DRAWS
+from arena.auditing.track import AuditSetting
+from arena.contracts.attack import Attack
+from arena.notices import duration
+from arena.planning.planner import Contest, Plan
+from arena.planning.searching import HALVINGS_WITHOUT_TRAINING
+from arena.seeding import stream
+from arena.toolkit import Inverter, as_map, batch_size
+
+
+@dataclass(frozen=True)
+class _Pace:
+    """Seconds for one image."""
+
+    forward: float
+    both_ways: float
+    decoder: float
+    """A training step of a small decoder."""
+    server: float
+
+
+def _timed(work: Callable[[], object], count: int, device: torch.device) -> float:
+    times = []
+    for _ in range(3):  # The first pass also sets things up.
+        start = time.monotonic()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.monotonic() - start)
+    return min(times) / count
+
+
+@torch.enable_grad()
+def _pace(cut: Cut) -> _Pace:
+    count, device = min(16, batch_size(cut.probe)), cut.probe.device
+    x = cut.probe[torch.arange(count) % len(cut.probe)]
+    sent = cut.client(x).detach()
+    z = as_map(sent.real)
+    decoder = Inverter("l1", z.shape[1:], x.shape[1:]).to(device)
+
+    def both_ways() -> None:
+        if cut.has_gradient:
+            cut.client(x.clone().requires_grad_()).abs().sum().backward()
+
+    # New pixels each time, since a batch that was seen before is remembered.
+    works = (lambda: cut.client(torch.rand_like(x)), both_ways, lambda: decoder(z).sum().backward())
+    server = _timed(lambda: cut.server(sent + torch.rand_like(sent)), count, device)
+    forward, gradient, training = (_timed(work, count, device) for work in works)
+    return _Pace(forward, gradient, training, server)
+
+
+def _attack_seconds(attack: Attack, setting: AuditSetting, pace: _Pace) -> float:
+    known = min(len(setting.splits["auxiliary"]), 512)
+    attacked = setting.protocol.activations.images + setting.held_out
+    # Encoding the attacker's images, and aligning the answers, which costs about as a decoder does.
+    seconds = (known + attacked) * pace.forward + 8 * attacked * pace.decoder
+    if isinstance(attack, Optimize):
+        seconds += attack.steps * attacked * pace.both_ways
+    elif isinstance(attack, Refiner):
+        batch = 2 if math.prod(setting.cut.probe.shape[2:]) > 96**2 else 8
+        per_image = pace.forward + attack.rounds * (pace.both_ways + pace.decoder / 2)
+        seconds += (attack.steps * batch + attacked) * per_image + 256 * pace.forward
+    elif isinstance(attack, TrainedInverter):
+        size = {"l2": 3, "l3": 12}.get(attack.level, 1)
+        seconds += attack.steps * 16 * size * pace.decoder
+    return seconds
+
+
+def _contest_seconds(contest: Contest, pace: _Pace) -> float:
+    setting = contest.setting
+    assert isinstance(setting, AuditSetting)
+    seconds = sum(_attack_seconds(attack.plugin, setting, pace) for attack in contest.attacks)
+    if contest.defense.ranges:
+        answers = min(ANSWERS, MOST_DRAWS * len(setting.splits["auxiliary"]))
+        each = (answers + len(setting.splits["private"])) * pace.server + 16 * pace.decoder
+        seconds += (HALVINGS_WITHOUT_TRAINING + 1) * each + 2 * GUIDE_IMAGES * pace.forward
+    return seconds
+
+
+def forecast(plan: Plan) -> str:
+    paces: dict[Cut, _Pace] = {}
+    seconds = 0.0
+    for contest, lineup in plan.contests.items():
+        assert isinstance(contest.setting, AuditSetting)
+        if lineup.awaited:
+            if (cut := contest.setting.cut) not in paces:
+                with stream("audit probe"):
+                    paces[cut] = _pace(cut)
+            seconds += _contest_seconds(contest, paces[cut])
+    return (
+        f"Expect about {duration(max(1.0, seconds))}: less if a cut is soon found exact or part is "
+        "cached, and more if a budget is doubled."
+    )

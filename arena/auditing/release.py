@@ -1,0 +1,151 @@
+"""The release of a model that is given and not trained, and trying a defense's setting on it."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from arena.auditing.cuts import Cut, Half
+from arena.contracts.attack import Attack
+from arena.contracts.defense import Defense
+from arena.contracts.images import Images
+from arena.contracts.score import Score
+from arena.errors import Diverged
+from arena.scoring.reconstructions import measure
+from arena.seeding import stream
+from arena.stages.stage import AnyStage, Stage, Workbench
+from arena.toolkit.pairs import is_random
+from arena.tracks.activations.attempt import Attempt
+from arena.tracks.track import Tried
+from arena.training.deployment import Deployed, Sender, batch_size, equip
+from arena.training.interception import Intercepted, intercept
+
+ANSWERS, MOST_DRAWS = 256, 4
+GUIDE_IMAGES, GUIDE_VICTIMS = 48, 4
+
+
+class _Arranged(Sender):
+    """The defense meets the layer's own shape, and the attacker lays the message out as a map."""
+
+    def __init__(self, sender: Sender, arrange: Half) -> None:
+        super().__init__(nn.Sequential(sender.client, arrange), sender.parts)
+        self.sender, self.arrange = sender, arrange
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.arrange.function(self.sender(x))
+
+    def message(self, x: Tensor) -> Tensor:
+        return self.sender.message(x)
+
+
+@dataclass(frozen=True)
+class Utility:
+    agreement: float | None = None
+    accuracy: float | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GivenRelease(Stage[Utility, Intercepted]):
+    """It serves the stages that attack and measure just as a trained model's `Release` does."""
+
+    name = "GivenRelease"
+    kind = "score"
+    values_type = Utility
+    cut: Cut
+    parts: Sequence[Defense]
+    victim_count: int
+    arranged: bool
+    """Whether attacks get the message in the cut's `layout`."""
+
+    @property
+    def plugins(self) -> Sequence[Any]:
+        return self.parts
+
+    def settings(self) -> Any:
+        return [self.cut.fingerprint, self.victim_count, self.arranged and repr(self.cut.layout)]
+
+    def deploy(self, bench: Workbench, data: Images, fresh: bool) -> Deployed:
+        """Every copy is fresh, since no defense took part in training."""
+        copies = [(copy.deepcopy(part), None) for part in self.parts]
+        deployed = equip(self.cut.halves, copies, data, bench.splits.classes())
+        if self.arranged and self.cut.layout:
+            deployed.send = _Arranged(deployed.send, Half(self.cut.layout))
+        return deployed
+
+    def victims(self, bench: Workbench) -> Images:
+        return bench.splits["private"][: self.victim_count].to(bench.ctx.device)
+
+    def victim(self, bench: Workbench) -> Deployed:
+        with stream(self.seed, self.name):
+            victim = self.deploy(bench, bench.images("private"), fresh=False)
+            with torch.no_grad():  # This draws what is made on first use.
+                victim.send(self.victims(bench)[:2].floats())
+        return victim
+
+    def run(self, bench: Workbench) -> tuple[Utility, Intercepted]:
+        victim = self.victim(bench)
+        sent = intercept(victim.send, self.victims(bench).floats())
+        if not sent["activations"].isfinite().all():
+            raise Diverged("What is sent is not finite")
+        return self.utility(victim, bench.images("private")), sent
+
+    @torch.no_grad()
+    def utility(self, victim: Deployed, data: Images) -> Utility:
+        if (reading := self.cut.reading) is None:
+            return Utility()
+        model, answers = victim.model, []
+        for number, (x, _) in enumerate(data.batches(batch_size(data.pixels))):
+            z = model.client(x)
+            sent = [z]
+            if self.parts:
+                sent.append(Sender(Half(lambda _, z=z: z.clone()), victim.send.parts)(x))  # type: ignore[misc]
+            pair = []
+            for one in sent:
+                with stream("server", number):  # A model's own noise is not the defense's cost.
+                    pair.append(model.finish(one)[1])
+            answers.append((pair[0], pair[-1]))
+        plain, defended = map(torch.cat, zip(*answers, strict=True))
+        if self.parts and not defended[plain.isfinite()].isfinite().all():
+            raise Diverged("Behind the defense, the model's outputs are not finite")
+        right = (defended.argmax(1) == data.labels).double().mean().item()
+        has_classes = reading.kind == "top class" and 1 < victim.classes == plain.shape[1]
+        return Utility(reading.agreement(plain, defended), right if has_classes else None)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GivenTryout(Stage[Tried, None]):
+    """Agreement stands for accuracy. No private image has a say in the setting."""
+
+    name = "GivenTryout"
+    kind = "attack"
+    values_type = Tried
+    release: GivenRelease
+    guide: Attack
+    score: Score
+
+    @property
+    def parents(self) -> Sequence[AnyStage]:
+        return [self.release]
+
+    @property
+    def plugins(self) -> Sequence[Any]:
+        return [self.guide, self.score]
+
+    def run(self, bench: Workbench) -> tuple[Tried, None]:
+        images = bench.splits["auxiliary"][:ANSWERS].to(bench.ctx.device)
+        victim, count = self.release.victim(bench), min(GUIDE_VICTIMS, len(images) // 3)
+        attacked, known = images[:count], images[count:GUIDE_IMAGES]
+        noisy = bool(self.release.parts) and is_random(victim.send, attacked.floats())
+        draws = min(MOST_DRAWS, math.ceil(ANSWERS / len(images))) if noisy else 1
+        kept = [self.release.utility(victim, images).agreement for _ in range(draws)]
+        own_copy = self.release.deploy(bench, known, fresh=True).send
+        attempt = Attempt(attack=self.guide, auxiliary=known, victims=attacked, ctx=bench.ctx)
+        sent = intercept(victim.send, attacked.floats())
+        found = attempt.run(sent, own_copy, lambda: victim.send).reconstructions
+        score = measure(self.score, found, attacked.floats()).summary
+        return Tried(fmean(one for one in kept if one is not None), score), None

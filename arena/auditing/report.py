@@ -1,0 +1,145 @@
+"""An audit's table, and its page."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from arena.auditing.advice import MEANINGS, defense_name, summary
+from arena.auditing.findings import Finding, Row
+from arena.auditing.outcome import Result
+from arena.auditing.severity import Grade, detail_of, grade_of
+from arena.auditing.utility import MEANINGS as AGREEMENTS
+from arena.leaderboards.pages import render
+from arena.leaderboards.pictures import png_uri
+from arena.leaderboards.wording import FLAGS, Table, number
+from arena.notices import examples
+from arena.scoring.reconstructions import pictures
+from arena.stages.stage import Workbench
+from arena.store.records import UNDEFENDED
+from arena.store.sheets import Column
+from arena.tracks.activations import sheet
+from arena.tracks.activations.stages import Measure
+
+_COLUMNS = [
+    Column(name="detail", heading="Detail", digits=2),
+    Column(name="linkage", heading="Linked"),
+    Column(name="attribute", heading="Inferred"),
+    *(sheet.column_of(name, sheet.BUILT_IN[name]) for name in ("mse", "ssim", "psnr")),
+    Column(name="accuracy", heading="Accuracy"),
+    Column(name="agreement", heading="Agreement"),
+]
+_FLAGS = FLAGS | sheet.FLAGS
+_FLAGS |= {
+    "nothing_fits": "no setting that was tried keeps the agreement, so the mildest is shown",
+    "all_fits": "even the strongest end of the range keeps the agreement; widen the range",
+}
+
+
+def table(rows: Sequence[Row]) -> Table:
+    defended = any(row["defense"] != UNDEFENDED for row in rows)
+    columns = [
+        column
+        for column in _COLUMNS
+        if any(row[column.name] is not None for row in rows)
+        and (defended or column.name != "agreement")
+    ]
+    cells = [
+        [
+            f"{row['cut']} ({'×'.join(map(str, row['shape']))})",
+            defense_name(row),
+            row["severity"],
+            *(number(column, row[column.name], row[f"{column.name}_ci"]) for column in columns),
+            row["attack"] or "",
+            ", ".join(row["flags"]),
+        ]
+        for row in rows
+    ]
+    headings = ["Cut", "Defense", "Severity", *(c.heading for c in columns), "Attack", "Notes"]
+    numeric = [False] * 3 + [True] * len(columns) + [False] * 2
+    notes = list(dict.fromkeys(_notes(rows, defended)))
+    return Table("Audit", headings, numeric, cells, notes, list(_warnings(rows)))
+
+
+def _warnings(rows: Sequence[Row]) -> Iterator[str]:
+    if pairs := rows[0]["near_duplicates"]:
+        yield duplicates_warning(pairs)
+    yield from (f"{row['cut']}, {row['defense']}: {e}" for row in rows for e in row["errors"])
+
+
+def duplicates_warning(pairs: Sequence[str]) -> str:
+    return (
+        f"The attacker holds a near-duplicate of {len(pairs):,} of the private images, which "
+        f"flatters the attacks: {examples(pairs)}"
+    )
+
+
+def _notes(rows: Sequence[Row], defended: bool) -> Iterator[str]:
+    for row in [row for row in rows if row["attack"]][:1]:
+        yield (
+            "Detail: how much of the outlines the clearest reconstruction shows, from 0 to 1. MSE, "
+            "SSIM and PSNR are those of the attack named. Guessing the mean image scores MSE "
+            f"{row['baseline_mse']:.4f} and SSIM {row['baseline_ssim']:.3f}."
+        )
+    for row in (row for row in rows if row["linkage"] is not None):
+        held = "its altered copy" if row["linkage_by"] == "copy" else "another image with its label"
+        yield (
+            f"Linked: how often an image is matched to {held} in a gallery of "
+            f"{row['linkage_gallery']}. Chance is {row['linkage_chance']:.1%}."
+        )
+    for row in (row for row in rows if row["attribute"] is not None):
+        yield (
+            f"Inferred: how often {row['attribute_name']} is read rightly. The majority guess gets "
+            f"{row['attribute_majority']:.1%}."
+        )
+    for row in (row for row in rows if defended and row["agreement_of"]):
+        yield f"Agreement at {row['cut']}: {AGREEMENTS[row['agreement_of']]}."
+    if rows[0]["seeds"] > 1:
+        yield f"±: a 95% interval over {rows[0]['seeds']} seeds. The worst seed sets the grade."
+    for row in rows:
+        yield from (f"{flag}: {_FLAGS[flag]}." for flag in row["flags"])
+        yield from (f"{note}." for note in row["notes"])
+        if row["doubts"]:
+            yield f"{row['cut']}, {row['defense']} may leak more: {'; '.join(row['doubts'])}."
+    yield "More auxiliary images, a larger budget or a new attack may recover more."
+
+
+def page(findings: Sequence[Finding], rows: Sequence[Row], subtitle: str) -> str:
+    details = [
+        {"row": row, "defense": defense_name(row), **_evidence(finding)}
+        for finding, row in zip(findings, rows, strict=True)
+    ]
+    return render(
+        "audit.html",
+        summary=summary(rows),
+        table=table(rows),
+        details=details,
+        subtitle=subtitle,
+        meanings=MEANINGS,
+    )
+
+
+def _evidence(finding: Finding) -> dict[str, Any]:
+    worst = finding.worst
+    attacks = list(map(_scores, worst.rebuilt))
+    if worst.clearest is None:
+        return {"attacks": attacks, "strips": None}
+    stage, bench = worst.clearest.stage, Workbench(worst.contest.setting.splits, worst.plan.cache)
+    assert isinstance(stage, Measure)
+    # As the attacker has them: aligning would lend them the originals' colours.
+    found = bench.tensors(stage.attempt)["reconstructions"].cpu()
+    shown = pictures(found, stage.attempt.release.victims(bench).floats())
+    most = 6 if found.shape[-1] > 96 else None
+    strips = {
+        name: png_uri([shown[prefix + n][:most].numpy() for n in ("originals", "reconstructions")])
+        for name, prefix in (("worst", "worst_"), ("first", ""))
+    }
+    return {"attacks": attacks, "strips": strips}
+
+
+def _scores(result: Result) -> str:
+    scores, effort = result.found.scores, result.pairing.effort
+    doubled = f" at {2**effort.doublings} times its budget" if effort and effort.doublings else ""
+    grade = grade_of(scores)
+    return (
+        f"{result.attack}{doubled}: {'no picture' if grade is Grade.none else grade.name} "
+        f"(detail {detail_of(scores):.2f}, MSE {scores['mse']:.4f}, SSIM {scores['ssim']:.3f})"
+    )

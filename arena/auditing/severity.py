@@ -1,0 +1,67 @@
+"""From an attack's scores to a grade. docs/audit.md shows the pictures behind the thresholds."""
+
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Any
+
+Scores = Mapping[str, Any]
+INCONCLUSIVE = "inconclusive"
+MSE_SHARE, SSIM_GAIN = 0.8, 0.2
+COARSE_ERROR, EXACT_ERROR, CONTROL_ERROR = 0.6, 0.05, 0.5
+RECOGNISABLE_DETAIL, EXACT_DETAIL = 0.4, 0.95
+# The odds of doing as well by luck: below the first is a finding, below the second a suspicion.
+FINDING, SUSPICION = 0.001, 0.02
+
+
+class Grade(IntEnum):
+    none = 0
+    linkable = 1
+    coarse = 2
+    recognisable = 3
+    exact = 4
+
+
+def shows_leak(scores: Scores, slack: float = 1.0) -> bool:
+    """SSIM counts too, since the right structure in the wrong colours has a poor MSE."""
+    return bool(
+        scores["mse"] / slack < MSE_SHARE * scores["baseline_mse"]
+        or scores["ssim"] > scores["baseline_ssim"] + SSIM_GAIN
+    )
+
+
+def detail_of(scores: Scores) -> float:
+    """0 is what the mean image shows of the outlines, which for faces is much, and 1 is all."""
+    known = max(0.0, scores["baseline_detail"])
+    return float(max(0.0, scores["detail"] - known) / max(1 - known, 1e-6))
+
+
+def error_of(scores: Scores) -> float:
+    """The aligned error, as a share of that of the better guess that had nothing to go on."""
+    guessed = min(scores["baseline_aligned_mse"], scores["stranger_aligned_mse"])
+    return float(scores["aligned_mse"] / guessed)
+
+
+def grade_of(scores: Scores, slack: float = 1.0) -> Grade:
+    """With `slack`, the grade that it would get if it missed that many times less."""
+    detail = 1 - (1 - detail_of(scores)) / slack
+    remaining = scores["aligned_mse"] / scores["baseline_aligned_mse"]
+    if detail >= EXACT_DETAIL and remaining / slack <= EXACT_ERROR:
+        return Grade.exact
+    if detail >= RECOGNISABLE_DETAIL:
+        return Grade.recognisable
+    if shows_leak(scores, slack) or error_of(scores) / slack <= COARSE_ERROR:
+        return Grade.coarse
+    return Grade.none
+
+
+def recovers_control(scores: Scores) -> bool:
+    plainly = scores["mse"] < CONTROL_ERROR * scores["baseline_mse"]
+    return plainly and grade_of(scores) >= Grade.recognisable
+
+
+def beats_luck(scores: Scores, odds: float = FINDING) -> bool:
+    return bool(scores["rate"] > scores["chance"] and scores["luck"] < odds)
+
+
+def fails(severity: str, gate: str) -> bool:
+    return severity == INCONCLUSIVE or Grade[severity] >= Grade[gate]

@@ -1,0 +1,153 @@
+"""Running any nn.Module up to a named layer and on from it, by hooks."""
+
+import math
+import re
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from arena.auditing.memo import Memo
+from arena.auditing.outputs import (
+    Outputs,
+    as_floats,
+    first_tensor,
+    image_axis,
+    tensors_in,
+    with_first_tensor,
+)
+from arena.hashing import checksum, digest
+from arena.seeding import generator, stream
+
+_PROBES = 3
+
+
+class _Reached(BaseException):
+    """Leaves the forward pass at the cut."""
+
+
+class Subject:
+    """A frozen model with its preprocessing, known to take images like `probe`."""
+
+    @torch.no_grad()
+    def __init__(
+        self, model: nn.Module, preprocess: Callable[[Tensor], Tensor], probe: Tensor
+    ) -> None:
+        self.model, self.preprocess, self.probe = model, preprocess, probe[:_PROBES]
+        self.layers = {
+            name: layer
+            for name, layer in model.named_modules()
+            if name and not isinstance(layer, torch.jit.ScriptModule)  # Those take no hooks.
+        }
+        self.calls = dict.fromkeys(self.layers.values(), 0)
+        self.memo = Memo()
+        linear: dict[str, Tensor] = {}
+
+        def count(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+            self.calls[layer] += 1
+            is_head = hasattr(layer, "out_features") or isinstance(layer, nn.Conv2d)
+            if is_head and isinstance(output, Tensor) and output[0].squeeze().ndim <= 1:
+                linear[name] = as_floats(output).flatten().clone()
+
+        with ExitStack() as hooks, stream("audit probe"):
+            for name, layer in self.layers.items():
+                hooks.enter_context(layer.register_forward_hook(partial(count, name)))
+            self.input = preprocess(self.probe.clone())
+            whole = tensors_in(model(self.input.clone()))
+        with stream("audit probe"):
+            fewer = tensors_in(model(preprocess(self.probe[1:].clone())))
+        axes = {n: image_axis(x.shape, fewer[n].shape) for n, x in whole.items() if n in fewer}
+        self.axes = {name: axis for name, axis in axes.items() if axis is not None}
+        self.outputs = self.by_image(whole)
+        self.heads = {
+            name: layer
+            for layer, made in linear.items()
+            for name, output in self.outputs.items()
+            if torch.equal(made, as_floats(output).flatten().to(made.device))
+        }
+
+    def by_image(self, outputs: Outputs) -> Outputs:
+        """Those that have a part for each image, with the images first."""
+        device = self.probe.device
+        return {name: outputs[name].movedim(axis, 0).to(device) for name, axis in self.axes.items()}
+
+    def run(self, x: Tensor) -> Outputs:
+        return tensors_in(self.model(self.preprocess(x.clone())))
+
+    def output_of(self, layer: nn.Module, x: Tensor) -> Tensor:
+        caught = []
+
+        def catch(layer: nn.Module, inputs: Any, output: Any) -> None:
+            caught.append(as_floats(first_tensor(output)))
+            raise _Reached
+
+        with layer.register_forward_hook(catch), suppress(_Reached):
+            self.run(x)
+        return caught[0]
+
+    def continue_from(self, layer: nn.Module, z: Tensor, filler: Tensor) -> Outputs:
+        """The model's outputs when its input is `filler`, but the layer gives `z`."""
+        with layer.register_forward_hook(lambda _, __, output: with_first_tensor(output, z)):
+            return tensors_in(self.model(filler.clone()))
+
+    @torch.no_grad()
+    def served_by(self, layer: nn.Module) -> dict[str, bool]:
+        """For each output that depends on the image, whether this layer alone decides it."""
+        z = self.output_of(layer, self.probe)
+
+        def finish(filler: Tensor) -> Outputs:
+            # Later layers may be random, and must draw the same whatever the earlier ones drew.
+            with ExitStack() as stack:
+                reseed = stream("audit probe")
+                stack.enter_context(
+                    layer.register_forward_hook(lambda *_: stack.enter_context(reseed))
+                )
+                return {n: as_floats(x) for n, x in self.continue_from(layer, z, filler).items()}
+
+        others = []
+        with suppress(Exception):  # Some layers refuse NaN.
+            # NaN survives any path around the cut, even one that is multiplied by zero.
+            others.append(finish(torch.full_like(self.input, math.nan)))
+        if others and others[0] and all(x.isnan().any() for x in others[0].values()):
+            return dict.fromkeys(others[0], False)
+        # Another image shows the paths that swallow NaN, such as a comparison.
+        others.append(finish(self.input.roll(1, 0)))
+        true, again = finish(self.input), finish(self.input)
+
+        def is_kept(name: str, other: Outputs) -> bool:
+            if name not in other or other[name].shape != true[name].shape:
+                return False
+            if not _same(true[name], again.get(name)):  # It has a generator of its own.
+                return bool(other[name].isfinite().all())
+            return _same(true[name], other[name])
+
+        served = {name: all(is_kept(name, other) for other in others) for name in true}
+        varied = [n for n, x in self.outputs.items() if not served[n] or (x != x[:1]).any()]
+        return {name: served[name] for name in varied or served}
+
+    @cached_property
+    @torch.no_grad()
+    def fingerprint(self) -> str:
+        """Weights and architecture, and what they give, since forward() may have been edited."""
+        noise = torch.rand(self.probe[:1].shape, generator=generator("audit probe"))
+        probe = torch.cat([self.probe, noise.to(self.probe)])
+        with stream("audit probe"):
+            shown = {"input": self.preprocess(probe.clone()), "output": self.run(probe)}
+        found = tensors_in(shown | {"weights": self.model.state_dict()})
+        architecture = re.sub(r"0x[0-9a-f]+", "", repr(self.model))
+        return digest(architecture, {name: tensor_hash(x) for name, x in found.items()})
+
+
+def tensor_hash(tensor: Tensor) -> str:
+    tensor = as_floats(tensor.detach()).cpu().contiguous()
+    return digest(list(tensor.shape), checksum(tensor.numpy().tobytes()))
+
+
+def _same(a: Tensor, b: Tensor | None) -> bool:
+    if b is None or a.shape != b.shape:
+        return False
+    scale = float(a.nan_to_num(0, 0, 0).abs().max()) if a.numel() else 0.0
+    return torch.allclose(b, a, 1e-3, 1e-3 * scale, equal_nan=True)

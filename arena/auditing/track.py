@@ -1,0 +1,204 @@
+"""The plan of an audit: the cheap questions first, and more effort only while the grade is open."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, cast
+
+from arena.attacks.linear import Linear
+from arena.auditing.cuts import Cut
+from arena.auditing.detail import Detail
+from arena.auditing.questions import Infer, Link, labels_name_people, questions_of
+from arena.auditing.release import GivenRelease, GivenTryout
+from arena.auditing.severity import Grade, beats_luck, grade_of, recovers_control
+from arena.contracts.attack import Attack
+from arena.contracts.audit_views import AttributeView, LinkageView
+from arena.contracts.defense import Defense, Phase, overrides, parts
+from arena.contracts.views import ActivationView
+from arena.plugins.entrants import Entrant, resolve
+from arena.stages.graph import Graph, Pairing, Setting
+from arena.stages.release import Release
+from arena.store.records import UNDEFENDED
+from arena.store.sheets import Sheet
+from arena.tracks.activations import sheet
+from arena.tracks.activations.ladder import Ladder, budget_of, climb
+from arena.tracks.activations.stages import Guess, Measure, Reconstruct
+from arena.tracks.catalogue import view_of
+from arena.tracks.track import Track
+
+CONTROL = "control"
+"""The flag of a pairing that attacks the cut that is known to leak."""
+RANKING = "aligned_mse"
+DOUBLINGS = 2
+# A doubled budget seldom takes more than a fifth off what an attack misses.
+REACH = 1.25
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AuditSetting(Setting):
+    """One cut, with one seed's division of the images."""
+
+    cut: Cut
+    control: Cut
+    attacks_were_named: bool
+    """Those that the user names all run, and get more than their budget only to prove `none`."""
+
+    @property
+    def held_out(self) -> int:
+        """Few where images are large, since an attack that optimises pays for each."""
+        auxiliary = self.splits["auxiliary"]
+        most = 16 if auxiliary.pixels[0, 0].numel() <= 64**2 else 4
+        return max(1, min(most, len(auxiliary) // 8))
+
+
+class AuditGraph(Graph):
+    setting: AuditSetting
+
+    @cached_property
+    def phases(self) -> list[Phase]:
+        return []
+
+    def given(self, arranged: bool = True) -> GivenRelease:
+        return self.add(
+            GivenRelease,
+            f"release {self.defense.label}",
+            cut=self.setting.cut,
+            parts=[part for part in parts(self.defense.plugin) if overrides(part, "release")],
+            victim_count=self.setting.protocol.activations.images,
+            arranged=arranged and self.setting.cut.layout is not None,
+        )
+
+    def release(self, epoch: int | None = None) -> Release:
+        return cast(Release, self.given())  # It has all of a Release that an audit's stages use.
+
+    def given_to(self, attack: Attack) -> GivenRelease:
+        """A user's own attack gets the layer's shape, which it may have been written for."""
+        return self.given(arranged=type(attack).__module__.startswith("arena."))
+
+    def of_control(self) -> "AuditGraph":
+        control = self.setting.control
+        setting = replace(self.setting, cut=control, variant=f"at {control.name}")
+        return replace(self, setting=setting, defense=resolve(Defense, [UNDEFENDED], {})[0])
+
+
+class AuditTrack(Track):
+    name = "audit"
+    views = (ActivationView, LinkageView, AttributeView)
+
+    def sheet(self, setting: Setting) -> Sheet:
+        return sheet.describe(self.name, {}, RANKING, DOUBLINGS)
+
+    def tryout(self, graph: Graph) -> GivenTryout:
+        assert isinstance(graph, AuditGraph)
+        name, score = f"try {graph.defense.label}", sheet.BUILT_IN[RANKING]
+        return graph.add(GivenTryout, name, release=graph.given(), guide=Linear(), score=score)
+
+    def pairings(self, graph: Graph, attacks: Sequence[Entrant[Attack]]) -> Iterator[Pairing]:
+        assert isinstance(graph, AuditGraph)
+        asked = list(questions(graph, attacks))
+        yield from asked
+        answers = graph.values([pairing.stage for pairing in asked])
+        if answers is None:
+            return
+        linked = any(
+            isinstance(pairing.stage, Link) and answer and beats_luck(answer.scores)
+            for pairing, answer in zip(asked, answers, strict=True)
+        )
+        rebuilders = [a for a in attacks if view_of(type(a.plugin)) is ActivationView]
+        ladders: list[Ladder] = []
+        grade: Grade | None = Grade.none
+        for attack in rebuilders:
+            ladders.append(_ladder(graph, attack))
+            grade = _grade(graph, ladders)
+            if not graph.setting.attacks_were_named and grade in (None, Grade.exact):
+                break
+        for doublings in range(1, DOUBLINGS + 1):
+            if grade is None:
+                break
+            some = _worth_doubling(graph, ladders, max(grade, Grade(linked)))
+            for ladder in some:
+                ladder.privacy.clear()  # `climb` reads every rung again.
+            climb(graph, some, self.sheet(graph.setting).ranking, doublings)
+            grade = _grade(graph, ladders)
+        for attack, ladder in zip(rebuilders, ladders, strict=False):
+            yield Pairing(
+                attack=attack, stage=ladder.best, tried=ladder.rungs, effort=ladder.effort
+            )
+        if grade is Grade.none and not linked:
+            yield from _controls(graph.of_control(), attacks, rebuilders)
+
+
+def questions(graph: AuditGraph, attacks: Sequence[Entrant[Attack]]) -> Iterator[Pairing]:
+    splits = graph.setting.splits
+    for attack in attacks:
+        view, name = view_of(type(attack.plugin)), f"{attack.label} against {graph.defense.label}"
+        if view is ActivationView:
+            continue
+        own: dict[str, Any] = {"release": graph.given_to(attack.plugin), "attack": attack.plugin}
+        if view is LinkageView:
+            yield Pairing(attack=attack, stage=graph.add(Link, name, by="copy", **own))
+            if labels_name_people(splits):
+                stage = graph.add(Link, f"{name}, by label", by="label", **own)
+                yield Pairing(attack=attack, stage=stage)
+        elif questions_of(splits["private"], splits.classes()):
+            yield Pairing(attack=attack, stage=graph.add(Infer, name, **own))
+
+
+def _ladder(graph: AuditGraph, attack: Entrant[Attack]) -> Ladder:
+    rung = partial(_rung, graph, attack.label)
+    return Ladder(
+        [rung(attack.plugin if graph.given().parts else attack.plugin.unopposed(), None)], rung
+    )
+
+
+def _rung(graph: AuditGraph, label: str, attack: Attack, below: Measure | None) -> Measure:
+    name = f"{label} against {graph.defense.label}"
+    name += f", {attack.budget_parameter} doubled to {budget_of(attack):g}" if below else ""
+    release = graph.given_to(attack)
+    scores = sheet.BUILT_IN | {"detail": Detail()}
+    guesses = graph.add(
+        Guess, "score the guesses", scores=scores, victim_count=release.victim_count
+    )
+    attempt = graph.add(
+        Reconstruct,
+        name,
+        release=release,
+        attack=attack,
+        view=ActivationView,
+        held_out=graph.setting.held_out,
+        earlier=below and below.attempt,
+    )
+    return graph.add(Measure, f"score {name}", attempt=attempt, controls=guesses, ranks_by=RANKING)
+
+
+def _grade(graph: Graph, ladders: Sequence[Ladder], slack: float = 1.0) -> Grade | None:
+    """None until every rung has ended."""
+    found = graph.values([rung for ladder in ladders for rung in ladder.rungs])
+    if found is None:
+        return None
+    return max((grade_of(one.scores, slack) for one in found if one), default=Grade.none)
+
+
+def _worth_doubling(graph: AuditGraph, ladders: Sequence[Ladder], grade: Grade) -> list[Ladder]:
+    """All while nothing is found. Otherwise those that have the next grade within reach."""
+    ladders = [ladder for ladder in ladders if ladder.effort]
+    if grade is Grade.none:
+        return ladders
+    if graph.setting.attacks_were_named:
+        return []
+    return [one for one in ladders if (_grade(graph, [one], REACH) or Grade.none) > grade]
+
+
+def _controls(
+    graph: AuditGraph, attacks: Sequence[Entrant[Attack]], rebuilders: Sequence[Entrant[Attack]]
+) -> Iterator[Pairing]:
+    """Finding nothing means something only if the same attacks find what is there."""
+    linkers = [attack for attack in attacks if view_of(type(attack.plugin)) is LinkageView]
+    for pairing in questions(graph, linkers):
+        yield replace(pairing, flags=(CONTROL,))
+    for attack in rebuilders:
+        rung = _ladder(graph, attack).best
+        yield Pairing(attack=attack, stage=rung, flags=(CONTROL,))
+        found = graph.values([rung])
+        if found is None or (found[0] and recovers_control(found[0].scores)):
+            return

@@ -1,0 +1,32 @@
+"""An audit of token size, in which `arena check` tries an attack that no tournament plays."""
+
+import torch
+
+from arena.auditing.contests import contests_of, protocol_of
+from arena.auditing.cuts import control_cut
+from arena.auditing.entrants import defenders
+from arena.auditing.roles import splits_of
+from arena.contracts.attack import Attack
+from arena.contracts.images import Images
+from arena.data.collection import Collection
+from arena.planning.planner import Plan
+from arena.plugins.entrants import resolve
+from arena.seeding import generator
+from arena.store.cache import StageCache
+
+_IMAGES = 48
+
+
+def trial_plan(attack: Attack, cache: StageCache) -> Plan:
+    pixels = torch.randint(256, (_IMAGES, 3, 12, 12), generator=generator("trial")).byte()
+    images = Images(pixels, torch.arange(_IMAGES) % 2)
+    read = Collection(images, ("even", "odd"), torch.zeros(_IMAGES, dtype=torch.bool))
+    contests = contests_of(
+        protocol_of(4, 1.0, torch.device("cpu")),
+        [control_cut(images[:3].floats())],
+        [splits_of(read, 4, 3, 0)],
+        defenders([]),
+        resolve(Attack, [attack], {}),
+        attacks_were_named=True,
+    )
+    return Plan(contests, cache)
