@@ -26,6 +26,10 @@ def defense_name(row: Row) -> str:
     return f"{row['defense']} at {chosen}" if chosen else str(row["defense"])
 
 
+def place(row: Row) -> str:
+    return str(row["cut"]) + f" behind {defense_name(row)}" * (row["defense"] != UNDEFENDED)
+
+
 def summary(rows: Sequence[Row]) -> list[str]:
     """A paragraph on the cuts, one on the defenses if there are any, and one on what to do."""
     plain = sorted((row for row in rows if row["defense"] == UNDEFENDED), key=rank, reverse=True)
@@ -34,22 +38,22 @@ def summary(rows: Sequence[Row]) -> list[str]:
     paragraphs = [
         " ".join(sentence for row in plain for sentence in _on_cut(row)),
         " ".join(_on_defense(row, before[row["cut"]]) for row in defended),
-        f"What to do next: {' '.join(_next_steps(plain, defended))}",
+        f"What to do next. {' '.join(_next_steps(plain, defended))}",
     ]
     return list(filter(None, paragraphs))
 
 
 def _on_cut(row: Row) -> Iterator[str]:
-    severity = row["severity"]
+    severity, subject = row["severity"], f"What is sent at “{row['cut']}”"
     if rank(row) >= Grade.linkable:
-        yield f"The cut “{row['cut']}” leaks, at the grade {severity}: {MEANINGS[severity]}."
+        yield f"{subject} leaks, and is graded {severity}: {MEANINGS[severity]}."
     else:
         reasons = f", because {' and '.join(row['doubts'])}" * bool(row["doubts"])
-        yield f"At the cut “{row['cut']}” the grade is {severity}: {MEANINGS[severity]}{reasons}."
+        yield f"{subject} is graded {severity}: {MEANINGS[severity]}{reasons}."
     if severity in ("exact", "recognisable"):
         return
     if row["linkage_found"]:
-        yield f"An attacker {_linked(row)}."
+        yield f"There, an attacker {_linked(row)}."
     if row["attribute_found"]:
         yield (
             f"{row['attribute_name'].capitalize()} can be read for {row['attribute']:.0%} of the "

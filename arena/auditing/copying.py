@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -25,7 +26,7 @@ def private_copy(model: nn.Module) -> nn.Module:
     """What cannot be copied, such as a lock or an open file, is shared."""
     modules = {id(module): module for module in model.modules()}
     try:
-        with _Detaching():
+        with _Detaching(), torch.no_grad():
             shared = {
                 id(value): value
                 for module in modules.values()

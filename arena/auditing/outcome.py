@@ -97,7 +97,7 @@ class Outcome:
         """The reconstruction with the highest grade."""
         return max(
             self.rebuilt,
-            key=lambda one: (grade_of(one.found.scores), one.found.scores["detail"]),
+            key=lambda one: (grade_of(s := one.found.scores), s["detail"] - s["unexplained"]),
             default=None,
         )
 
@@ -118,7 +118,7 @@ class Outcome:
         """Why the cut may give away more than was found."""
         if self.grade is Grade.exact:
             return
-        yield from (f"{name[0].lower()}{name[1:]} failed" for name in self.errors)
+        yield from (f"{name.replace('The ', 'the ')} failed" for name in self.errors)
         yield from (f"{one.attack} was still improving" for one in self.rebuilt if one.is_improving)
         if not self.rebuilt and not self.errors:
             yield "no attack tried to rebuild the images"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from arena.auditing.advice import MEANINGS, defense_name, summary
+from arena.auditing.advice import MEANINGS, defense_name, place, summary
 from arena.auditing.findings import Finding, Row
 from arena.auditing.outcome import Result
 from arena.auditing.severity import Grade, detail_of, grade_of
@@ -62,7 +62,7 @@ def table(rows: Sequence[Row]) -> Table:
 def _warnings(rows: Sequence[Row]) -> Iterator[str]:
     if pairs := rows[0]["near_duplicates"]:
         yield duplicates_warning(pairs)
-    yield from (f"{row['cut']}, {row['defense']}: {e}" for row in rows for e in row["errors"])
+    yield from (f"{place(row)}: {e}" for row in rows for e in row["errors"])
 
 
 def duplicates_warning(pairs: Sequence[str]) -> str:
@@ -98,7 +98,7 @@ def _notes(rows: Sequence[Row], defended: bool) -> Iterator[str]:
         yield from (f"{flag}: {_FLAGS[flag]}." for flag in row["flags"])
         yield from (f"{note}." for note in row["notes"])
         if row["doubts"]:
-            yield f"{row['cut']}, {row['defense']} may leak more: {'; '.join(row['doubts'])}."
+            yield f"{place(row)} may leak more: {'; '.join(row['doubts'])}."
     yield "More auxiliary images, a larger budget or a new attack may recover more."
 
 

@@ -7,7 +7,7 @@ from typing import Any
 Scores = Mapping[str, Any]
 INCONCLUSIVE = "inconclusive"
 MSE_SHARE, SSIM_GAIN = 0.8, 0.2
-COARSE_ERROR, EXACT_ERROR, CONTROL_ERROR = 0.6, 0.05, 0.5
+COARSE_ERROR, EXACT_ERROR, CONTROL_ERROR = 0.6, 0.02, 0.5
 RECOGNISABLE_DETAIL, EXACT_DETAIL = 0.4, 0.95
 # The odds of doing as well by luck: below the first is a finding, below the second a suspicion.
 FINDING, SUSPICION = 0.001, 0.02
@@ -37,15 +37,15 @@ def detail_of(scores: Scores) -> float:
 
 def error_of(scores: Scores) -> float:
     """The aligned error, as a share of that of the better guess that had nothing to go on."""
-    guessed = min(scores["baseline_aligned_mse"], scores["stranger_aligned_mse"])
-    return float(scores["aligned_mse"] / guessed)
+    guessed = min(scores["baseline_unexplained"], scores["stranger_unexplained"])
+    return float(scores["unexplained"] / guessed)
 
 
 def grade_of(scores: Scores, slack: float = 1.0) -> Grade:
     """With `slack`, the grade that it would get if it missed that many times less."""
     detail = 1 - (1 - detail_of(scores)) / slack
-    remaining = scores["aligned_mse"] / scores["baseline_aligned_mse"]
-    if detail >= EXACT_DETAIL and remaining / slack <= EXACT_ERROR:
+    # An error that is already small falls faster.
+    if detail >= EXACT_DETAIL and scores["unexplained"] / slack**3 <= EXACT_ERROR:
         return Grade.exact
     if detail >= RECOGNISABLE_DETAIL:
         return Grade.recognisable

@@ -95,12 +95,12 @@ class Subject:
 
     @torch.no_grad()
     def served_by(self, layer: nn.Module) -> dict[str, bool]:
-        """For each output that depends on the image, whether this layer alone decides it."""
+        """For each output, whether this layer alone decides it."""
         z = self.output_of(layer, self.probe)
 
         def finish(filler: Tensor) -> Outputs:
             # Later layers may be random, and must draw the same whatever the earlier ones drew.
-            with ExitStack() as stack:
+            with stream("audit probe"), ExitStack() as stack:
                 reseed = stream("audit probe")
                 stack.enter_context(
                     layer.register_forward_hook(lambda *_: stack.enter_context(reseed))
@@ -125,8 +125,9 @@ class Subject:
             return _same(true[name], other[name])
 
         served = {name: all(is_kept(name, other) for other in others) for name in true}
-        varied = [n for n, x in self.outputs.items() if not served[n] or (x != x[:1]).any()]
-        return {name: served[name] for name in varied or served}
+        # The first output speaks for the model, unless it is the same for every image.
+        constant = [n for n, x in self.outputs.items() if served.get(n) and (x == x[:1]).all()]
+        return dict(sorted(served.items(), key=lambda pair: pair[0] in constant))
 
     @cached_property
     @torch.no_grad()

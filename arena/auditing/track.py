@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from arena.attacks.linear import Linear
 from arena.auditing.cuts import Cut
-from arena.auditing.detail import Detail
+from arena.auditing.likeness import SCORES
 from arena.auditing.questions import Infer, Link, labels_name_people, questions_of
 from arena.auditing.release import GivenRelease, GivenTryout
 from arena.auditing.severity import Grade, beats_luck, grade_of, recovers_control
@@ -106,26 +106,34 @@ class AuditTrack(Track):
         )
         rebuilders = [a for a in attacks if view_of(type(a.plugin)) is ActivationView]
         ladders: list[Ladder] = []
-        grade: Grade | None = Grade.none
         for attack in rebuilders:
             ladders.append(_ladder(graph, attack))
             grade = _grade(graph, ladders)
-            if not graph.setting.attacks_were_named and grade in (None, Grade.exact):
+            if graph.setting.attacks_were_named:
+                continue
+            if grade is Grade.recognisable:  # A little more of this one may spare the others.
+                grade = self._double(graph, ladders, linked)
+            if grade in (None, Grade.exact):
                 break
-        for doublings in range(1, DOUBLINGS + 1):
-            if grade is None:
-                break
-            some = _worth_doubling(graph, ladders, max(grade, Grade(linked)))
-            for ladder in some:
-                ladder.privacy.clear()  # `climb` reads every rung again.
-            climb(graph, some, self.sheet(graph.setting).ranking, doublings)
-            grade = _grade(graph, ladders)
+        grade = self._double(graph, ladders, linked)
         for attack, ladder in zip(rebuilders, ladders, strict=False):
             yield Pairing(
                 attack=attack, stage=ladder.best, tried=ladder.rungs, effort=ladder.effort
             )
         if grade is Grade.none and not linked:
             yield from _controls(graph.of_control(), attacks, rebuilders)
+
+    def _double(self, graph: AuditGraph, ladders: Sequence[Ladder], linked: bool) -> Grade | None:
+        """Held-out images choose who gets more, among those that could change the grade."""
+        ranking = self.sheet(graph.setting).ranking
+        for doublings in range(1, DOUBLINGS + 1):
+            if (grade := _grade(graph, ladders)) is None:
+                return None
+            some = _worth_doubling(graph, ladders, max(grade, Grade(linked)))
+            for ladder in some:
+                ladder.privacy.clear()  # `climb` reads every rung again.
+            climb(graph, some, ranking, doublings)
+        return _grade(graph, ladders)
 
 
 def questions(graph: AuditGraph, attacks: Sequence[Entrant[Attack]]) -> Iterator[Pairing]:
@@ -155,9 +163,8 @@ def _rung(graph: AuditGraph, label: str, attack: Attack, below: Measure | None) 
     name = f"{label} against {graph.defense.label}"
     name += f", {attack.budget_parameter} doubled to {budget_of(attack):g}" if below else ""
     release = graph.given_to(attack)
-    scores = sheet.BUILT_IN | {"detail": Detail()}
     guesses = graph.add(
-        Guess, "score the guesses", scores=scores, victim_count=release.victim_count
+        Guess, "score the guesses", scores=SCORES, victim_count=release.victim_count
     )
     attempt = graph.add(
         Reconstruct,

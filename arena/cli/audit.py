@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from arena.auditing.advice import summary
+from arena.auditing.advice import place, summary
 from arena.auditing.findings import Row
 from arena.auditing.report import table
 from arena.auditing.run import REPORT, ROWS, audit
@@ -106,9 +106,5 @@ def _failing(rows: list[Row], arguments: Namespace) -> list[str]:
     """Beside a defense, an undefended row is only there to compare with, unless it was named."""
     compared = bool(arguments.defense) and UNDEFENDED not in arguments.defense
     judged = [row for row in rows if not (compared and row["defense"] == UNDEFENDED)] or rows
-    return [
-        f"{row['cut']} is {row['severity']}"
-        + f" behind {row['defense']}" * (row["defense"] != UNDEFENDED)
-        for row in judged
-        if fails(row["severity"], arguments.fail_on)
-    ]
+    failing = [row for row in judged if fails(row["severity"], arguments.fail_on)]
+    return [f"{place(row)} is {row['severity']}" for row in failing]

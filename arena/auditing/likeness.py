@@ -1,15 +1,19 @@
-"""The score that tells a picture that one would recognise from patches of the right colours."""
+"""The scores that set a grade: one tells a picture from patches of colour, one a copy from both."""
 
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from arena.contracts.score import Score
+from arena.scores.aligned_mse import AlignedMse
 from arena.scoring.alignment import align
+from arena.tracks.activations.sheet import BUILT_IN
 
 # Shapes from about a twelfth of the image's side down to a forty-eighth.
 _COARSE, _FINE = 12, 48
+_BLANK, _PERFECT = 1e-5, 1e-4
 
 
 def _shapes(images: Tensor) -> Tensor:
@@ -39,3 +43,17 @@ class Detail(Score):
 
     def summarise(self, values: Tensor, originals: Tensor) -> float:
         return values.topk((len(values) + 1) // 2).values.double().mean().item()
+
+
+@dataclass
+class Unexplained(AlignedMse):
+    """The aligned error as a share of each image's own contrast, in the more exposed half."""
+
+    def summarise(self, values: Tensor, originals: Tensor) -> float:
+        contrast = originals.flatten(2).var(2, correction=0).mean(1)
+        # Any guess matches a blank image once it is recoloured.
+        shares = torch.where(contrast > _BLANK, values / contrast, 1.0).clamp(min=_PERFECT)
+        return shares.topk((len(shares) + 1) // 2, largest=False).values.log().mean().exp().item()
+
+
+SCORES = BUILT_IN | {"detail": Detail(), "unexplained": Unexplained()}
