@@ -2,6 +2,8 @@ from .auditing.run import audit as audit
 from .checking import check as check
 from .contracts.attack import Attack as Attack
 from .contracts.attack import Preparation as Preparation
+from .contracts.audit_views import AttributeView as AttributeView
+from .contracts.audit_views import LinkageView as LinkageView
 from .contracts.context import Context as Context
 from .contracts.dataset import Dataset as Dataset
 from .contracts.defense import Defense as Defense

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from arena.auditing.trial import trial_plan
 from arena.config.loading import load_protocol
 from arena.config.studies import read_variants
 from arena.contracts.attack import Attack
@@ -31,6 +32,7 @@ from arena.stages.release import Release
 from arena.stages.stage import Workbench
 from arena.store.cache import StageCache
 from arena.store.volume import Volume
+from arena.tracks.catalogue import AuditsOnly, track_of
 from arena.training.deployment import passes_gradient
 from arena.training.hooks import release_checked
 from arena.training.recipe import defense_context
@@ -153,6 +155,8 @@ def _idle_parts(defense: Defense) -> Iterator[str]:
 
 
 def _plan(plugin: Any, cache: StageCache) -> Plan:
+    if isinstance(plugin, Attack) and isinstance(track_of(type(plugin)), AuditsOnly):
+        return trial_plan(plugin, cache)
     settings: dict[str, Any] = {}
     choices: dict[str, Any] = {"defenses": [], "attacks": ["linear"]}
     if isinstance(plugin, Defense):
@@ -194,7 +198,8 @@ class _Trial:
     def fingerprints(self) -> list[str | None]:
         """Checksums of the activations sent, the images recovered and their scores."""
         keys = [key for key, stage in self.plan.stages.items() if stage.kind in ("attack", "score")]
-        return [found.tensors if found else None for found in map(self.results.receipt, keys)]
+        receipts = map(self.results.receipt, keys)
+        return [f"{one.tensors} {one.values.get('scores')}" if one else None for one in receipts]
 
     def inspect_defense(self, release: Release) -> Iterator[str]:
         bench = Workbench(self.plan.setting.splits, self.results)

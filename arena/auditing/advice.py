@@ -23,7 +23,7 @@ def rank(row: Row) -> float:
 
 def defense_name(row: Row) -> str:
     chosen = ", ".join(f"{key}={value:.3g}" for key, value in (row["tuned"] or {}).items())
-    return f"{row['defense']} at {chosen}" if chosen else str(row["defense"])
+    return f"{row['defense']}, tuned to {chosen}" if chosen else str(row["defense"])
 
 
 def place(row: Row) -> str:
@@ -74,7 +74,7 @@ def _on_defense(row: Row, before: Row) -> str:
     if row["tuned"]:
         fits = "nothing_fits" not in row["flags"]
         which = "strongest setting found to keep" if fits else "mildest setting, since none keeps"
-        text += f" is the {which} {row['tuned_for_agreement']:.0%} agreement. It"
+        text += f", is the {which} {row['tuned_for_agreement']:.0%} agreement. It"
     if row["agreement"] is not None:
         what = "nearest neighbours" if row["agreement_of"] == "neighbours" else "answers"
         text += f" kept {row['agreement']:.0%} of the model's {what} on the private images, and"

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -92,29 +92,39 @@ class GivenRelease(Stage[Utility, Intercepted]):
         sent = intercept(victim.send, self.victims(bench).floats())
         if not sent["activations"].isfinite().all():
             raise Diverged("What is sent is not finite")
-        return self.utility(victim, bench.images("private")), sent
+        others = bench.splits["auxiliary"][:ANSWERS].to(bench.ctx.device)
+        return self.utility(victim, bench.images("private"), others), sent
 
-    @torch.no_grad()
-    def utility(self, victim: Deployed, data: Images) -> Utility:
+    def utility(self, victim: Deployed, data: Images, others: Images | None = None) -> Utility:
+        """Neighbours are also sought among the `others`, since a few images have no near ones."""
         if (reading := self.cut.reading) is None:
             return Utility()
-        model, answers = victim.model, []
-        for number, (x, _) in enumerate(data.batches(batch_size(data.pixels))):
-            z = model.client(x)
-            sent = [z]
-            if self.parts:
-                sent.append(Sender(Half(lambda _, z=z: z.clone()), victim.send.parts)(x))  # type: ignore[misc]
-            pair = []
-            for one in sent:
-                with stream("server", number):  # A model's own noise is not the defense's cost.
-                    pair.append(model.finish(one)[1])
-            answers.append((pair[0], pair[-1]))
+        answers = list(self._answers(victim, data))
+        if others and self.parts and reading.kind == "neighbours":
+            answers += self._answers(victim, others)
         plain, defended = map(torch.cat, zip(*answers, strict=True))
         if self.parts and not defended[plain.isfinite()].isfinite().all():
             raise Diverged("Behind the defense, the model's outputs are not finite")
-        right = (defended.argmax(1) == data.labels).double().mean().item()
-        has_classes = reading.kind == "top class" and 1 < victim.classes == plain.shape[1]
-        return Utility(reading.agreement(plain, defended), right if has_classes else None)
+        agreement = reading.agreement(plain, defended)[: len(data)].mean().item()
+        if reading.kind == "top class" and 1 < victim.classes == plain.shape[1]:
+            return Utility(agreement, (defended.argmax(1) == data.labels).double().mean().item())
+        return Utility(agreement)
+
+    @torch.no_grad()
+    def _answers(self, victim: Deployed, data: Images) -> Iterator[tuple[Tensor, Tensor]]:
+        """Without and with the defense, under the same noise of the model's own."""
+
+        def finish(z: Tensor, number: int) -> Tensor:
+            with stream("server", number):
+                return victim.model.finish(z)[1]
+
+        def defend(z: Tensor, x: Tensor) -> Tensor:
+            return Sender(Half(lambda _: z.clone()), victim.send.parts).forward(x)
+
+        for number, (x, _) in enumerate(data.batches(batch_size(data.pixels))):
+            z = victim.model.client(x)
+            plain = finish(z, number)
+            yield plain, finish(defend(z, x), number) if self.parts else plain
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -27,14 +27,15 @@ class Reading:
     name: str
     kind: Kind
 
-    def agreement(self, plain: Tensor, defended: Tensor) -> float:
+    def agreement(self, plain: Tensor, defended: Tensor) -> Tensor:
+        """For each image."""
         if self.kind == "neighbours":
             kept = _neighbours(plain)[:, :, None] == _neighbours(defended)[:, None]
-            return kept.any(2).double().mean().item()
+            return kept.any(2).double().mean(1)
         if self.kind == "yes or no":
             edge = 0.5 if bool(((plain >= 0) & (plain <= 1)).all()) else 0.0
-            return ((plain > edge) == (defended > edge)).all(1).double().mean().item()
-        return (_top(plain) == _top(defended)).double().mean().item()
+            return ((plain > edge) == (defended > edge)).all(1).double()
+        return (_top(plain) == _top(defended)).double()
 
 
 def _top(answers: Tensor) -> Tensor:

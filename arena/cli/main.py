@@ -97,7 +97,9 @@ def _parser() -> argparse.ArgumentParser:
         "--model", required=True, metavar="MODULE:FUNCTION", help="builds it; or timm/NAME"
     )
     audit.add_argument("--weights", metavar="FILE", help="safetensors, or a saved state dict")
-    audit.add_argument("--cut", required=True, nargs="+", action="extend", metavar="LAYER")
+    audit.add_argument(
+        "--cut", required=True, nargs="+", action="extend", metavar="LAYER", help="or output[.KEY]"
+    )
     audit.add_argument("--images", required=True, metavar="PATH", help="a folder or .npz file")
     audit.add_argument(
         "--preprocess", metavar="MODULE:FUNCTION", help="maps images in [0, 1] to the model's input"
@@ -106,6 +108,9 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_argument("--channels", type=int, metavar="N", help="1 for grey, 3 for colour")
     audit.add_argument("--victims", type=int, default=16, metavar="N", help="images to attack (16)")
     audit.add_argument("--seeds", type=int, default=1, metavar="N", help="more give intervals (1)")
+    audit.add_argument(
+        "--agreement", type=float, default=0.97, metavar="SHARE", help="what tune keeps (0.97)"
+    )
     audit.add_argument("--device", metavar="NAME", help="cpu or cuda (a GPU if there is one)")
     audit.add_argument("--format", choices=formats, default="table")
     audit.add_argument(
@@ -146,7 +151,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         notice(f"arena: {error}")
         return FAILED
     except KeyboardInterrupt:
-        resume = " Run the same command again to resume." if parsed.command == "run" else ""
+        resume = " Run the same command again to resume." * (parsed.command in ("run", "audit"))
         notice(f"Interrupted.{resume}")
         return INTERRUPTED
     finally:

@@ -81,6 +81,8 @@ def _resolve(
     _check_tuning(protocol, defenses, choices.tune)
     attacks = resolve(Attack, choices.attacks or protocol.attacks, protocol.defaults)
     require(bool(attacks), "The tournament has no attack; list some in the protocol or with -a")
+    unplayable = [a.label for a in attacks if track_of(type(a.plugin)) not in TRACKS]
+    require(not unplayable, f"No tournament plays {examples(unplayable)}; use arena audit")
     matches = len(defenses) * len(attacks) * protocol.seeds * (1 + len(protocol.activations.epochs))
     matches *= boards
     require(matches <= MAX_MATCHES, f"That is {matches:,} matches; the limit is {MAX_MATCHES:,}")

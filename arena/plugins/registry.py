@@ -26,7 +26,7 @@ KINDS: dict[type, str] = {
     Dataset: "data set",
 }
 # Built-ins that came after the first release. A user's plugin may have had the name before them.
-_LATECOMERS = ("refiner", "gaussian_channel", "local_dp", "cem")
+_LATECOMERS = ("refiner", "gaussian_channel", "local_dp", "cem", "linkage", "attribute")
 _OURS = "arena."
 PRETRAINED_PREFIX = "timm/"
 
