@@ -27,7 +27,7 @@ KINDS: dict[type, str] = {
 }
 # Built-ins that came after the first release. A user's plugin may have had the name before them.
 _LATECOMERS = (
-    *("refiner", "gaussian_channel", "local_dp", "cem"),
+    *("refiner", "gaussian_channel", "local_dp", "cem", "linkage", "attribute"),
     *("sdar", "pcat", "fora", "fsha", "urvfl", "splitguard", "splitout", "scrutinizer"),
 )
 _OURS = "arena."
