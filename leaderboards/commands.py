@@ -30,7 +30,7 @@ def spec_of(entry: Entry, info: BoardInfo) -> str:
 
 
 def run_command(info: BoardInfo, entries: Iterable[Entry], seeds: int) -> list[str] | None:
-    """None if no command can play them. `--board` makes it refuse to play any other board."""
+    """None if no command can play them."""
     specs: dict[str, list[str]] = {"defense": [], "attack": []}
     for entry in entries:
         if entry.spec is None or info.from_python:
@@ -44,7 +44,7 @@ def run_command(info: BoardInfo, entries: Iterable[Entry], seeds: int) -> list[s
     words = ["arena", "run", *info.arguments]
     for flag, values in lists.items():
         words += [word for value in dict.fromkeys(values) for word in (flag, value)]
-    return [*words, "--seeds", str(seeds), "--board", info.id]
+    return [*words, "--seeds", str(seeds)]
 
 
 def replay_advice(

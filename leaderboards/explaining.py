@@ -108,4 +108,5 @@ def reproduction(boards: Sequence[Board]) -> tuple[list[str], list[str]]:
         remarks.append(
             f"Left out, as unranked or passed from Python as objects: {examples(list(left_out))}."
         )
-    return [shlex.join(words) for words in commands if words], remarks
+    guard = ["--board", boards[0].info.id]  # With it, they refuse to play any other board.
+    return [shlex.join([*words, *guard]) for words in commands if words], remarks

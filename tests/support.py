@@ -158,8 +158,11 @@ def cli(*arguments, status=0, prefix=(), **options):
 
 
 def board_json(*arguments):
+    return untimed(json.loads(cli("board", "--format", "json", *arguments).stdout))
+
+
+def untimed(board):
     """Without the time that training took, which no seed decides."""
-    board = json.loads(cli("board", "--format", "json", *arguments).stdout)
     return [{k: v for k, v in row.items() if not k.startswith("training_")} for row in board]
 
 

@@ -18,7 +18,7 @@ from arena.stages.stage import Stage, Verdict
 from arena.store.sheets import Column, Note, Sheet
 from arena.tracks.catalogue import TRACKS, view_of
 from arena.tracks.track import Track
-from support import rows
+from support import rows, untimed
 
 
 @dataclass
@@ -124,7 +124,7 @@ def test_neither_the_order_of_arrival_nor_an_interruption_changes_the_board(
     def boards():
         attacks = [Peer(), "optimize(steps=[1, 2])"]
         summary = arena.play(DEFENSES, attacks, activations__doublings=2)
-        return summary.run + summary.cached, [board.rows for board in boards_of(summary.played)]
+        return summary.run + summary.cached, [untimed(b.rows) for b in boards_of(summary.played)]
 
     expected, dice, taken = boards(), random.Random(0), []
 
@@ -156,7 +156,8 @@ def test_renaming_a_stage_changes_no_key_and_no_seed(arena, tmp_path, request):
     assert arena.to_run(["laplace"], ["l0", "gmi"]) == []
     arena.out = tmp_path / "renamed"
     after = arena.play(["laplace"], ["l0", "gmi"])
-    assert all(rows(after, track) == rows(before, track) for track in ("activations", "classes"))
+    for track in ("activations", "classes"):
+        assert untimed(rows(after, track).values()) == untimed(rows(before, track).values())
 
 
 Alias = ClassView

@@ -227,7 +227,11 @@ def test_what_cannot_be_tuned_is_refused(arena, spec, settings, message):
         arena.prepare([spec], **settings)
 
 
-@pytest.mark.parametrize("name", sorted(set(built_in(Defense)) - {"none"}))
+# They cost no accuracy, so there is no price to tune them to.
+DETECTORS = ("splitguard", "splitout", "scrutinizer")
+
+
+@pytest.mark.parametrize("name", sorted(set(built_in(Defense)) - {"none", *DETECTORS}))
 def test_every_built_in_declares_a_strength_that_it_accepts_throughout(name):
     (entrant,) = resolve(Defense, [name], {}, tune=True)
     ((key, own),) = entrant.ranges.items()

@@ -1,17 +1,32 @@
 """What one image costs the client: the bytes that it sends, and its arithmetic."""
 
+from typing import Self
+
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.module_tracker import ModuleTracker
 
 from arena.errors import StageError, location
 from arena.training.deployment import Sender
 
 
+class _NoTracker(ModuleTracker):
+    """The usual one hooks every module's inputs, which breaks a defense's own `autograd.grad`."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
 @torch.no_grad()
 def client_macs(send: Sender, images: Tensor) -> int:
     """Multiply-accumulates of convolutions and matrix products, the defense's included."""
-    with FlopCounterMode(display=False) as counter:
+    counter = FlopCounterMode(display=False)
+    counter.mod_tracker = _NoTracker()
+    with counter:
         send.message(images)
     return round(int(counter.get_total_flops()) / 2 / len(images))
 
