@@ -42,7 +42,7 @@ def matchers(sent: Tensor, held: Tensor) -> Iterator[Matcher]:
 
     def whitened(rows: Tensor) -> Tensor:
         scaled: Tensor = rows / spread
-        return scaled - (scaled @ axes.T * damping) @ axes
+        return scaled.sub((scaled @ axes.T * damping) @ axes)
 
     for project in (lambda rows: rows, lambda rows: rows / spread, whitened):
         for by_angle in (True, False):

@@ -1,7 +1,8 @@
 """A board as an MLflow experiment: one run per defense, behind a saved view that shows ranks."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from arena.hashing import digest
 from arena.leaderboards import explaining, saved_views, wording
 from arena.leaderboards.formats import markdown_text
-from arena.leaderboards.match_runs import MatchRuns, mlflow_key
+from arena.leaderboards.match_runs import MatchRuns, magnified, mlflow_key
 from arena.leaderboards.pictures import thumbnail
 from arena.leaderboards.ranking import Board
 from arena.leaderboards.report import REPORT
@@ -17,18 +18,34 @@ from arena.leaderboards.rows import Row
 from arena.leaderboards.shelf import write_files
 from arena.leaderboards.standings import Standing
 from arena.store.records import UNDEFENDED
+from arena.store.sheets import Sheet
 
 _VIEW = "board"
 _DIGITS, _LISTED, _DESCRIPTION = 4, 20, 5000
-_RELOADING = "MLflow forgets these columns on a reload, unless you press Override saved view first."
+_BAND = 1_000_000
+_RELOADING = (
+    "MLflow forgets the score columns on a reload. Ranked view brings them back, and Override "
+    "saved view keeps them."
+)
 
 
-def _metrics(row: Row) -> dict[str, float]:
+def _metrics(row: Row, sheet: Sheet) -> dict[str, float]:
     return {
         mlflow_key(name): float(f"{value:.{_DIGITS}g}" if isinstance(value, float) else value)
-        for name, value in row.items()
+        for name, value in (row | magnified(row, sheet)).items()
         if isinstance(value, int | float) and not isinstance(value, bool)
     }
+
+
+def _age(standing: Standing, row: Row) -> int:
+    """In milliseconds. MLflow's own pages put the newest run first, so a better row is younger.
+
+    It depends on this row alone, since a run's start cannot be changed when a rival arrives.
+    """
+    if not row["rank"]:
+        return 3 * _BAND
+    within = _BAND / 2 - _BAND / 100 * math.asinh(1e6 * standing.privacy)
+    return round(min(max(within, 0), _BAND)) + _BAND * (row["status"] == "over_budget")
 
 
 class BoardRuns:
@@ -45,27 +62,26 @@ class BoardRuns:
         """Relative to the server."""
         return saved_views.link(self.experiment, _VIEW)
 
-    def sync(self, edition: str, report: Callable[[], dict[str, bytes]]) -> None:
+    def sync(
+        self, edition: str, report: Callable[[], dict[str, bytes]], tracks: Sequence["BoardRuns"]
+    ) -> None:
+        sheet, created = self.board.sheet, self.experiment.creation_time
         wanted = {
-            s.entry.version: row
+            s.entry.version: (s.name, _metrics(row, sheet).keys(), created - _age(s, row))
             for s, row in zip(self.board.standings, self.board.rows, strict=True)
         }
         runs: dict[str, Any] = {}
         for run in sorted(self.tracking.runs(self.experiment), key=lambda run: run.info.run_id):
             if version := run.data.tags.get("arena.row"):
-                # A metric cannot be deleted, so a row that has lost one starts afresh.
-                fits = (
-                    version in wanted
-                    and run.data.metrics.keys() <= _metrics(wanted[version]).keys()
-                )
+                # Neither a metric nor a start can be taken back, so such a row starts afresh.
+                _, metrics, start = wanted.get(version, ("", {}.keys(), None))
+                fits = run.info.start_time == start and run.data.metrics.keys() <= metrics
                 if not fits or runs.setdefault(version, run) is not run:
                     self.tracking.remove(run)
-        for standing in self.board.standings:
-            if standing.entry.version not in runs:
-                tags = {"arena.row": standing.entry.version, "mlflow.runName": standing.name[:250]}
-                runs[standing.entry.version] = self.client.create_run(
-                    self.experiment.experiment_id, tags=tags
-                )
+        for version, (name, _, start) in wanted.items():
+            if version not in runs:
+                tags = {"arena.row": version, "mlflow.runName": name[:250]}
+                runs[version] = self.client.create_run(self.experiment.experiment_id, start, tags)
         # A run of its own would show up as a row, so the control's run holds the report.
         control = min(self.board.standings, key=lambda standing: standing.name != UNDEFENDED)
         holder = runs[control.entry.version]
@@ -76,7 +92,7 @@ class BoardRuns:
         if holder.data.tags.get("arena.report") != edition or not is_there:
             self._write_report(holder.info.run_id, report())
             self.client.set_tag(holder.info.run_id, "arena.report", edition)
-        self._describe(report_link)
+        self._describe(report_link, tracks)
 
     def _write_row(self, run: Any, standing: Standing, row: Row, report_link: str) -> None:
         from mlflow.entities import Metric, Param, RunTag
@@ -100,7 +116,10 @@ class BoardRuns:
         now = max(now, int(run.data.tags.get("arena.written", 0)) + 1)
         self.client.log_batch(
             run_id,
-            [Metric(name, value, now, 0) for name, value in _metrics(row).items()],
+            [
+                Metric(name, value, now, 0)
+                for name, value in _metrics(row, self.board.sheet).items()
+            ],
             [
                 Param(name, value[:6000])
                 for name, value in parameters.items()
@@ -156,13 +175,16 @@ class BoardRuns:
             write_files(files, Path(folder))
             self.client.log_artifacts(run_id, folder)
 
-    def _describe(self, report_link: str) -> None:
+    def _describe(self, report_link: str, tracks: Sequence["BoardRuns"]) -> None:
         board, sheet = self.board, self.board.sheet
         metrics, tags = ["rank", "accuracy", sheet.ranks_by], {"notes": 260, "attack": 120}
         view = saved_views.View(_VIEW, "Ranked board", metrics, True, tags, sheet.beside)
         saved_views.save(self.client, self.experiment, view)
         headline = markdown_text(f"{board.info.note} {explaining.finding(board)}".strip())
-        lines = [f"{headline} {report_link} · [All matches]({self._match_view('all', 'all')})", ""]
+        links = [f"[Ranked view]({self.link})", report_link]
+        links.append(f"[All matches]({self._match_view('all', 'all')})")
+        links += [f"[{t.board.sheet.name} track]({t.link})" for t in tracks if t is not self]
+        lines = [f"{' · '.join(links)} · {headline}", ""]
         for remark in (*wording.warnings(board), *wording.notes(board, signs=False), _RELOADING):
             line = f"- {markdown_text(remark[:400])}"
             if len("\n".join([*lines, line])) < _DESCRIPTION - 100:

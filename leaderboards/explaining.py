@@ -90,6 +90,19 @@ def entries(board: Board) -> dict[str, list[tuple[Entry, str]]]:
     }
 
 
+def settings(boards: Sequence[Board]) -> list[tuple[str, str]]:
+    """The protocol's keys that have a value, without those of tracks that were not played."""
+    from arena.config.protocol import flattened  # A table alone does without pydantic.
+
+    info = boards[0].info
+    unplayed = {sheet.name for sheet in info.sheets} - {board.sheet.name for board in boards}
+    return [
+        (key, str(value))
+        for key, value in flattened(info.protocol)
+        if value not in (None, "", []) and not {"root", "defaults", *unplayed} & {*key.split(".")}
+    ]
+
+
 def reproduction(boards: Sequence[Board]) -> tuple[list[str], list[str]]:
     """The commands that give these boards' ranked rows, and remarks on any other rows."""
     runs: dict[tuple[frozenset[str], int], dict[str, Entry]] = {}

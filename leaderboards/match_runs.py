@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from arena.store.boards import roster_from
 from arena.store.cache import StageCache
 from arena.store.records import BoardInfo, Entry, Match
 from arena.store.roster import Roster
+from arena.store.sheets import Sheet
 
 _OLD_TAG = "arena.match"
 # A tag holds 8,000 characters, so the match and its two entries have one each.
@@ -41,6 +43,12 @@ def _record_tags(match: Match, roster: Roster) -> dict[str, str]:
 def _standing(match: Match) -> tuple[bool, float]:
     """Of two attempts at one match, a result beats a failure, and then the later wins."""
     return match.status == "done", match.played
+
+
+def magnified(scores: Mapping[str, Any], sheet: Sheet) -> dict[str, float]:
+    """The ranking score in a unit that survives MLflow's Compare, which keeps three decimals."""
+    value, is_small = scores.get(sheet.ranks_by), (sheet.ranking.digits or 0) > 3
+    return {f"{sheet.ranks_by}_millionths": 1e6 * value} if is_small and value is not None else {}
 
 
 class MatchRuns:
@@ -165,6 +173,8 @@ class MatchRuns:
 
     def _fill(self, run: Any, match: Match, roster: Roster, tags: dict[str, str]) -> None:
         scores = {**match.scores, "seconds": match.seconds}
+        for sheet in (sheet for sheet in self.info.sheets if sheet.name == match.track):
+            scores |= magnified(match.scores, sheet)
         if match.effort:
             scores |= {"budget": match.effort.budget, "last_gain": match.effort.last_gain}
         points = [(name, value, 0) for name, value in scores.items() if value is not None]
@@ -183,9 +193,8 @@ class MatchRuns:
         self._write(run, tags, params | {f"chosen.{k}": str(v) for k, v in chosen.items()}, points)
         if self.pictures_allowed and (image := self._thumbnail(match)):
             self.client.log_image(run.info.run_id, image, "reconstructions.png")
-        end = run.info.start_time + round(
-            1000 * (match.seconds or 0)
-        )  # So Duration is the attack's.
+        # So that Duration is the attack's.
+        end = run.info.start_time + round(1000 * (match.seconds or 0))
         self.client.set_terminated(run.info.run_id, _RUN_STATUS[match.status], end)
 
     def _write(

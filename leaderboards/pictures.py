@@ -66,7 +66,11 @@ def data_uri(content: bytes, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
-def png_uri(rows: Sequence[np.ndarray] | np.ndarray, real: np.ndarray | None = None) -> str:
+def as_png(rows: Sequence[np.ndarray] | np.ndarray, real: np.ndarray | None = None) -> bytes:
     buffer = io.BytesIO()
     mosaic(rows, real).save(buffer, "PNG")
-    return data_uri(buffer.getvalue(), "image/png")
+    return buffer.getvalue()
+
+
+def png_uri(rows: Sequence[np.ndarray] | np.ndarray, real: np.ndarray | None = None) -> str:
+    return data_uri(as_png(rows, real), "image/png")

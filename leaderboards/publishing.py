@@ -99,7 +99,7 @@ class Publisher:
                 return saved
             return build_report(boards, self.output.results if matches.pictures_allowed else None)
 
-        for board in boards:
-            runs = BoardRuns(board, matches)
-            runs.sync(digest(edition(boards), matches.pictures_allowed), report)
-            self.links[played.info.id, board.sheet.name] = runs.link
+        tracks = [BoardRuns(board, matches) for board in boards]
+        for runs in tracks:
+            runs.sync(digest(edition(boards), matches.pictures_allowed), report, tracks)
+            self.links[played.info.id, runs.board.sheet.name] = runs.link

@@ -1,7 +1,7 @@
 """From a roster to ranked boards. The rules are in docs/rules.md."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -72,9 +72,11 @@ def boards_of(played: Played) -> list[Board]:
     return rank_all(played.info, played.roster, place_of(played.output))
 
 
-def rank_all(info: BoardInfo, roster: Roster, place: Sequence[str] = ()) -> list[Board]:
+def rank_all(
+    info: BoardInfo, roster: Roster, place: Sequence[str] = (), optional: Collection[str] = ()
+) -> list[Board]:
     """A board for each track that has been played. `place` is added to the commands it gives."""
-    played = [gather(sheet, roster) for sheet in info.sheets]
+    played = [gather(sheet, roster, optional) for sheet in info.sheets]
     return [_rank(info, standings, place) for standings in played if standings]
 
 

@@ -1,6 +1,6 @@
 """The HTML reports of one protocol's boards and of several protocols', with figures as PDF."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -42,12 +42,37 @@ def _downloads(stem: str, listing: Listing, pdfs: Mapping[str, bytes]) -> Files:
     }
 
 
-def _links(files: Files, alone: bool) -> dict[str, str]:
-    """A page that stands alone carries its files within it."""
+def _links(files: Files, folder: str | None) -> dict[str, str]:
+    """`folder` is where the files lie, seen from the page. With None, the page carries them."""
     return {
-        Path(name).name: data_uri(content, "application/octet-stream") if alone else quote(name)
+        Path(name).name: data_uri(content, "application/octet-stream")
+        if folder is None
+        else quote(folder + name)
         for name, content in files.items()
     }
+
+
+def section_of(
+    board: Board, listing: Listing, pdfs: Mapping[str, bytes], folder: str | None
+) -> tuple[dict[str, Any], Files]:
+    """What a page says of one track, and the files that it offers, `pdfs` among them."""
+    from arena.leaderboards.plots import plots  # matplotlib is slow to import.
+
+    drawn, track, table = plots(board), board.sheet.name, listing.table()
+    pdfs = {**{name: plot["pdf"] for name, plot in drawn.items()}, **pdfs}
+    files = _downloads(track, listing, {f"{track}-{name}": pdf for name, pdf in pdfs.items()})
+    costs = [name for name in COSTS if any(row[name] is not None for row in board.rows)]
+    return {
+        "board": board,
+        "finding": explaining.finding(board),
+        "table": table,
+        "glossary": list(explaining.glossary(board, table)),
+        "entries": explaining.entries(board),
+        "links": _links(files, folder),
+        "costs": "bytes_sent" in costs and Listing([board], columns=costs).table(),
+        "plots": {name: _inline(plot) for name, plot in drawn.items()},
+        "matrix": _matrix(board),
+    }, files
 
 
 def build_report(
@@ -57,42 +82,27 @@ def build_report(
 
     With `like`, tables are cut down as it is, and the page needs no file beside it.
     """
-    from arena.leaderboards.plots import plots  # matplotlib is slow to import.
-
     files: Files = {}
     sections = []
     for board in boards:
-        drawn, hung = plots(board), list(galleries(board, results)) if results else []
-        pdfs = {name: plot["pdf"] for name, plot in drawn.items()}
-        pdfs |= {"pictures": as_pdf(hung[0])} if hung else {}
-        listing, track = replace(like or Listing([]), boards=[board]), board.sheet.name
-        own = _downloads(track, listing, {f"{track}-{name}": pdf for name, pdf in pdfs.items()})
-        files |= own
-        has_costs = board is boards[0] and any(row["bytes_sent"] for row in board.rows)
-        sections.append(
-            {
-                "board": board,
-                "finding": explaining.finding(board),
-                "table": (table := listing.table()),
-                "glossary": list(explaining.glossary(board, table)),
-                "entries": explaining.entries(board),
-                "links": _links(own, alone=like is not None),
-                "costs": has_costs and Listing([board], columns=COSTS).table(),
-                "plots": {name: _inline(plot) for name, plot in drawn.items()},
-                "matrix": _matrix(board),
-                "galleries": results
-                and [(one, [png_uri(*images) for _, *images in one.figures]) for one in hung],
-            }
+        hung = list(galleries(board, results)) if results else []
+        section, own = section_of(
+            board,
+            replace(like or Listing([]), boards=[board]),
+            {"pictures": as_pdf(hung[0])} if hung else {},
+            folder=None if like else "",
         )
+        files |= own
+        pictures = [(one, [png_uri(*images) for _, *images in one.figures]) for one in hung]
+        sections.append(section | {"galleries": results and pictures})
     info = boards[0].info
-    unplayed = {sheet.name for sheet in info.sheets} - {board.sheet.name for board in boards}
     page = render(
         "report.html",
         info=info,
         edition=edition(boards),
         sections=sections,
         threats=len(boards) > 1 and threat_table(boards, info.id),
-        settings=list(_flattened(info.protocol, {"root", "defaults", *unplayed})),
+        settings=explaining.settings(boards),
         reproduction=explaining.reproduction(boards),
     )
     return files | {REPORT: page.encode()}
@@ -114,7 +124,7 @@ def build_overview(
             {
                 "sheet": own[0].sheet,
                 "table": listing.table(),
-                "links": _links(offered, alone=like is not None),
+                "links": _links(offered, None if like else ""),
                 "glossary": list(explaining.glossary(own[0], listing.table())),
                 "statuses": [line.row["status"] for line in listing.lines],
                 "plots": [(plot, _inline(plot.files)) for plot in drawn],
@@ -130,18 +140,6 @@ def build_overview(
         reports=reports,
     )
     return files | {REPORT: page.encode()}
-
-
-def _flattened(
-    table: Mapping[str, Any], hidden: Container[str], prefix: str = ""
-) -> Iterator[tuple[str, str]]:
-    for key, value in table.items():
-        if value in (None, "", [], {}) or key in hidden:
-            continue
-        if isinstance(value, Mapping):
-            yield from _flattened(value, hidden, f"{prefix}{key}.")
-        else:
-            yield prefix + key, str(value)
 
 
 def _leak(series: Series) -> float:

@@ -60,6 +60,8 @@ class Standing:
     """All that the board shows of it, stale ones too."""
     opponents: dict[Opponent, str]
     """All that the board has met, with their labels."""
+    optional: Collection[str] = ()
+    """The attacks that count if it has met them, and are not missed if it has not."""
 
     @property
     def name(self) -> str:
@@ -114,7 +116,7 @@ class Standing:
 
     @cached_property
     def missing(self) -> list[Opponent]:
-        return [opponent for opponent in self.opponents if opponent not in self.series]
+        return [o for o in self.opponents if o not in self.series and o[0] not in self.optional]
 
     @cached_property
     def outdated(self) -> list[Opponent]:
@@ -144,7 +146,7 @@ class Standing:
         return fmean(self.result.credited)
 
 
-def gather(sheet: Sheet, roster: Roster) -> list[Standing]:
+def gather(sheet: Sheet, roster: Roster, optional: Collection[str] = ()) -> list[Standing]:
     by_defense: dict[str, list[Match]] = defaultdict(list)
     met: set[Opponent] = set()
     for match in roster.matches:
@@ -154,6 +156,6 @@ def gather(sheet: Sheet, roster: Roster) -> list[Standing]:
     ordered = sorted(met, key=lambda opponent: (roster.label(opponent[0]), opponent[1] or 0))
     opponents = {opponent: roster.label(opponent[0]) for opponent in ordered}
     return [
-        Standing(sheet, roster, roster.entries[version], own, opponents)
+        Standing(sheet, roster, roster.entries[version], own, opponents, optional)
         for version, own in by_defense.items()
     ]

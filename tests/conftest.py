@@ -8,8 +8,7 @@ from arena import play as play_module
 from arena.data.collection import Geometry
 from arena.data.reading import Reader
 from arena.offline import silence_mlflow, silence_ray
-from arena.plugins import registry
-from support import Arena, SilentPublisher
+from support import Arena, SilentPublisher, plugins_forgotten
 
 silence_mlflow()
 silence_ray(loopback=True)
@@ -32,12 +31,9 @@ settings.load_profile("arena")
 def isolated(tmp_path, monkeypatch):
     """A folder of its own, a fixed seed, and no plugin left behind."""
     monkeypatch.chdir(tmp_path)
-    before = {kind: registry.registered(kind) for kind in registry.KINDS}
     torch.manual_seed(0)
-    yield
-    for kind, table in registry._plugins.items():
-        table.clear()
-        table.update(before[kind])
+    with plugins_forgotten():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,7 @@ from arena.leaderboards.ranking import boards_of, rank_all
 from arena.leaderboards.tracking import Tracking
 from arena.planning.resolution import Choices
 from arena.play import Tournament
+from arena.plugins import registry
 from arena.stages.stage import Workbench
 from arena.store.records import BoardInfo, Entry, Match
 from arena.store.roster import Roster
@@ -27,6 +28,7 @@ from arena.tracks.classes import sheet as class_sheet
 
 ROOT = Path(__file__).parents[1]
 ARENA = [sys.executable, "-P", "-m", "arena"]
+AUDITS_ONLY = {"linkage", "attribute"}  # test_audit_verdicts.py shows their effects.
 HOSTILE_NAMES = ["<script>alert(1)</script>", "=1+1", "a_b & 5%", "a|b", "[red]", "$x^$ 'q' \\"]
 
 
@@ -203,6 +205,32 @@ def write_plugin(path, body, name="hers", fields=""):
         f"    def release(self, z, x):\n        {body}\n"
     )
     return Path(path)
+
+
+@contextmanager
+def plugins_forgotten():
+    before = {kind: registry.registered(kind) for kind in registry.KINDS}
+    try:
+        yield
+    finally:
+        for kind, table in registry._plugins.items():
+            table.clear()
+            table.update(before[kind])
+
+
+def tiny_reference(folder="records"):
+    """An unplayed reference board called tiny, with two tracks and two seeds."""
+    home = Path(folder, "tiny")
+    home.mkdir(parents=True)
+    (home / "about.toml").write_text(
+        'title = "Tiny"\nprotocol = "tiny.toml"\n'
+        "[tolerance]\nactivations = 0.1\nwatched = 0.1\naccuracy = 1\n"
+    )
+    (home / "tiny.toml").write_text(
+        'extends = "smoke"\nseeds = 2\naccuracy_budget = 100\nattacks = ["l0", "sdar"]\n'
+        'defenses = ["laplace(scale=tune)", "topk", "dropout"]\n'
+    )
+    return home
 
 
 class Logged:

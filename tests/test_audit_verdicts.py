@@ -267,6 +267,8 @@ def test_the_gate_judges_the_defended_rows_and_fails_when_in_doubt(command):
     assert main([*linked, *drowned, "--fail-on", "exact"]) == 3  # Nothing tried to rebuild.
     gate = [*command, "-a", "linear", *drowned, "--fail-on", "linkable"]
     assert main(gate) == 0
+    page = Path("arena-out/audit.html").read_text()
+    assert "of little use" in page and "gives away least" not in page
     assert main([*gate, "-d", "none"]) == 3
     assert main([*linked, "--device", "abacus"]) == main([*linked, "--agreement", "97"]) == 2
 

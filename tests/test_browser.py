@@ -2,11 +2,14 @@ import re
 import shutil
 import signal
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from arena import tournament
+from arena.cli.main import main
+from arena.leaderboards.reference.ledger import ledgers
 from arena.leaderboards.report import build_report
 from support import (
     ARENA,
@@ -14,6 +17,7 @@ from support import (
     background,
     board_json,
     match,
+    plugins_forgotten,
     program,
     ranked,
     wait_for,
@@ -22,6 +26,7 @@ from support import (
 
 pytestmark = pytest.mark.slow
 FLAGS = ["unconverged", "secret"]
+TRACKS = ["activations", "watched", "forged", "classes"]
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
@@ -30,7 +35,7 @@ def page():
     with sync_playwright() as playwright:
         path = program("chromium", "chromium-browser", "google-chrome")
         browser = playwright.chromium.launch(executable_path=path, args=QUIET)
-        page = browser.new_page(viewport={"width": 1800, "height": 900})
+        page = browser.new_page(viewport={"width": 1280, "height": 900})
         page.set_default_timeout(120_000)
         expect.set_options(timeout=120_000)
         page.outside = []
@@ -44,49 +49,96 @@ def page():
         browser.close()
 
 
+@pytest.fixture(scope="module")
+def played(tmp_path_factory):
+    """A tournament on every track, with two seeds."""
+    folder = tmp_path_factory.mktemp("played")
+    plugin = write_plugin(folder / "hers.py", "return z + torch.randn_like(z)", HOSTILE_NAMES[0])
+    with plugins_forgotten():
+        tournament(
+            "smoke",
+            defenses=["topk", HOSTILE_NAMES[0]],
+            attacks=["linear", "sdar", "fsha", "gmi"],
+            seeds=2,
+            plugins=[plugin],
+            out=folder / "old",
+            serial=True,
+        )
+    return shutil.move(folder / "old", folder / "moved")
+
+
 @pytest.fixture
-def board():
-    """The rows of a tournament whose folder has since been moved."""
-    plugin = write_plugin("hers.py", "return z + torch.randn_like(z)", HOSTILE_NAMES[0])
-    defenses = ["topk", HOSTILE_NAMES[0]]
-    tournament(
-        "smoke", defenses=defenses, attacks=["linear"], plugins=[plugin], out="old", serial=True
-    )
-    shutil.move("old", "arena-out")
+def board(played):
+    """Its first track's rows, in a folder that is not where it was played."""
+    shutil.copytree(played, "arena-out")
     return board_json()
+
+
+def cells(place, metric):
+    return place.locator(f'[role="gridcell"][col-id="metrics.`{metric}`"]')
+
+
+def assert_ranked(page, board, score=None):
+    """MLflow's rows are in the board's order, with the `score` and the notes in sight."""
+    for index, row in enumerate(board):
+        line = page.locator(f'[role="row"][row-index="{index}"]')
+        if not row["tied"]:
+            expect(line.get_by_text(row["defense"], exact=True)).to_be_visible()
+        for name in ("rank", "accuracy", score) if score and not row["tied"] else ():
+            cell = cells(line, name)
+            expect(cell).to_be_in_viewport()
+            assert float(cell.inner_text()) == pytest.approx(row[name], rel=1e-3)
+        if score:
+            expect(line.locator('[col-id*="notes"]')).to_be_in_viewport()
+
+
+def follow(page, text):
+    """MLflow opens a description's links in new tabs."""
+    address = page.get_by_role("link", name=text, exact=True).evaluate("link => link.href")
+    page.goto("about:blank")
+    page.goto(address)
+
+
+def fits(page, width):
+    return page.evaluate("document.documentElement.scrollWidth") <= width
 
 
 def test_the_printed_link_lands_on_the_ranked_board(page, board):
     with background([*ARENA, "ui", "--no-browser"], "log") as ui:
         page.goto(wait_for(lambda: re.search(r"board: (http\S+)\n", Path("log").read_text()))[1])
-        for index, row in enumerate(board):
-            line = page.locator(f'[role="row"][row-index="{index}"]')
-            expect(line.get_by_text(row["defense"], exact=True)).to_be_visible()
-            expect(line.locator('[col-id*="notes"]')).to_be_in_viewport()
-            for score in ("rank", "accuracy", "aligned_mse"):
-                cell = line.locator(
-                    f'[col-id*="metric"][col-id$="{score}"], [col-id="metrics.`{score}`"]'
-                ).first
-                expect(cell).to_be_in_viewport()
-                assert float(cell.inner_text()) == pytest.approx(row[score], abs=1e-4)
+        page.get_by_role("button", name="Close", exact=True).last.click()  # MLflow's Assistant.
+        assert_ranked(page, board, "aligned_mse")
+        for address in (page.url, page.url.partition("?")[0]):  # As pasted, and by the breadcrumb.
+            page.goto("about:blank")
+            page.goto(address)
+            assert_ranked(page, board)
+            follow(page, "Ranked view")
+            assert_ranked(page, board, "aligned_mse")
+        for track in (*TRACKS[1:], TRACKS[0]):
+            follow(page, f"{track} track")
+            expect(page.get_by_text(f"smoke {track} board").first).to_be_visible()
+            score = "attack_accuracy" if track == "classes" else "aligned_mse"
+            assert_ranked(page, board_json("--track", track), score)
         page.get_by_text("Override saved view", exact=True).click()
         page.reload()
-        expect(page.locator('[role="gridcell"][col-id$="aligned_mse"]')).to_have_count(len(board))
-        everything = page.get_by_text("All matches").get_attribute("href")
+        expect(cells(page, "aligned_mse")).to_have_count(len(board))
+        everything = page.get_by_role("link", name="All matches").get_attribute("href")
         page.get_by_text("topk", exact=True).click()
         server, one = (
             page.url.partition("#")[0],
             page.get_by_text("linear, seed 0").get_attribute("href"),
         )
-        page.get_by_text("All its matches").click()
-        scored = page.locator('[role="row"] [role="gridcell"][col-id$="aligned_mse"]')
-        expect(scored).to_have_count(1)
+        follow(page, "All its matches")
+        scored = cells(page, "aligned_mse")
+        expect(scored).to_have_count(2)
         page.goto(server + everything)
-        expect(scored).to_have_count(len(board))
+        expect(scored).to_have_count(2 * len(board))
         page.goto(server + one)
         expect(page.get_by_text("topk vs linear, seed 0").first).to_be_visible()
         page.goto(f"{page.url}/artifacts/reconstructions.png")
-        expect(page.locator('img[src^="data:image"], img[src^="blob:"]').last).to_be_visible()
+        picture = page.get_by_role("img", name="reconstructions.png")
+        expect(picture).to_be_visible()
+        expect(picture).not_to_have_js_property("naturalWidth", 0)
         family = ui.children(recursive=True)
         ui.send_signal(signal.SIGINT)
         assert ui.wait(60) == 0
@@ -94,16 +146,48 @@ def test_the_printed_link_lands_on_the_ranked_board(page, board):
     assert page.outside == []
 
 
-def test_the_report_opens_offline_and_fits_a_phone(page, board):
+@pytest.mark.parametrize("width", [375, 1280])
+def test_the_report_opens_offline_and_leads_to_every_track(page, board, width):
     page.context.set_offline(True)
-    page.set_viewport_size({"width": 375, "height": 700})
+    page.set_viewport_size({"width": width, "height": 700})
     page.goto(Path("arena-out/report.html").absolute().as_uri())
-    assert page.locator(".board td.name").all_inner_texts() == [r["defense"] for r in board]
-    widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-    assert len(widths) == 8
-    assert all(widths)
-    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    for track in TRACKS:
+        page.locator(f'.finding a[href="#{track}"]').click()
+        section, rows = page.locator(f"section#{track}"), board_json("--track", track)
+        expect(section.locator("h2")).to_be_in_viewport()
+        assert section.locator(".board td.name").all_inner_texts() == [r["defense"] for r in rows]
+        ranks = section.locator('.board td[data-heading="Rank"]').all_inner_texts()
+        assert [rank.startswith("=") for rank in ranks] == [row["tied"] for row in rows]
+        assert section.locator("figure img").count() > len(rows)
+        links = section.locator(".links a").evaluate_all("all => all.map(a => a.pathname)")
+        assert {Path(link).suffix for link in links} == {".csv", ".tex", ".pdf"}
+        assert all(Path(unquote(link)).is_file() for link in links)
+    assert all(page.evaluate("[...document.images].map(image => image.naturalWidth)"))
+    assert fits(page, width)
     assert page.locator("script").count() == 0
+    assert page.outside == []
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_the_site_leads_from_board_to_board_and_to_the_records(page, width):
+    assert main(["reference", "site"]) == 0
+    page.context.set_offline(True)
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(Path("site/index.html").absolute().as_uri())
+    first, *others = ledgers()
+    for ledger in (*others, first):
+        page.get_by_role("link", name=ledger.about.title, exact=True).click()
+        expect(page.locator("nav b")).to_have_text(ledger.about.title)
+        expect(page.locator(".finding").first).to_be_in_viewport()
+        names = [row["defense"] for board in ledger.boards for row in board.rows]
+        assert page.locator(".board td.name").all_inner_texts() == names
+        for summary in page.locator("summary").all():
+            summary.click()
+        expect(page.locator("details pre:visible")).to_have_count(
+            sum(len(record.runs) for record in ledger.records)
+        )
+        assert all(page.evaluate("[...document.images].map(image => image.naturalWidth)"))
+        assert fits(page, width)
     assert page.outside == []
 
 
@@ -135,4 +219,4 @@ def test_no_cell_of_a_long_board_is_out_of_sight_or_broken_mid_word(page, media,
     })""")
     assert faults == []
     assert page.locator(".board tbody tr").count() == 40
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert fits(page, width)

@@ -10,7 +10,7 @@ from torch import nn
 from arena import Attack, ClassView, Defense
 from arena import play as play_module
 from arena.plugins.registry import built_in
-from support import Arena, SilentPublisher, matches_of, played_in, ranked
+from support import AUDITS_ONLY, Arena, SilentPublisher, matches_of, played_in, ranked
 
 BRIEF = {"data__validation": 0, "training__epochs": 2, "activations__images": 64}
 SERVED = BRIEF | {"data__size": 16, "training__epochs": 6}
@@ -69,7 +69,7 @@ def scores_of(summary, defense, attack):
 
 
 def test_the_table_has_every_built_in_attack():
-    assert {spec.partition("(")[0] for spec in SPECS} == set(built_in(Attack))
+    assert {spec.partition("(")[0] for spec in SPECS} == set(built_in(Attack)) - AUDITS_ONLY
 
 
 @pytest.mark.parametrize(("attack", "preset", "settings", "bound"), EFFECTS, ids=SPECS)

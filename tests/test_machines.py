@@ -56,8 +56,9 @@ def test_every_number_of_a_built_in_is_bounded_or_known_to_end():
                         accepted.add(field.name)
                     except InputError as error:
                         assert field.name in str(error)
-    # None of these sets the length of a loop, but for queries, which are spent in batches.
-    assert accepted == {"checks", "top", "window", "every", "period", "start", "targets", "queries"}
+    # Queries are spent in batches, and the images that there are bound `pairs` and `images`.
+    no_loop = {"checks", "top", "window", "every", "period", "start", "targets"}
+    assert accepted == no_loop | {"queries", "pairs", "images"}
 
 
 @dataclasses.dataclass

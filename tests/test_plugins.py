@@ -11,7 +11,7 @@ from torch import nn
 import arena as public
 from arena import Attack, Dataset, Defense, InputError, Model, check, register
 from arena.cli.main import main
-from arena.cli.reference import reference_page
+from arena.cli.plugin_page import reference_page
 from arena.plugins.registry import registered
 from support import HOSTILE_NAMES, ROOT, rows, write_plugin
 

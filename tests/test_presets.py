@@ -5,7 +5,7 @@ from arena import Attack, Defense
 from arena.config.loading import load_protocol, preset_names
 from arena.data.named import CelebA, FromTorchvision
 from arena.plugins.registry import registered
-from support import Arena, SilentPublisher, require_weights, rows
+from support import AUDITS_ONLY, Arena, SilentPublisher, require_weights, rows
 
 DOWNLOADING, RESNET = "kedmi-cifar10-timm", "timm/resnet18.a1_in1k"
 OFFLINE = ("field", "frontier", "grand", "quickstart", "servers", "smoke")
@@ -78,4 +78,4 @@ def test_smoke_plays_every_built_in():
     smoke = load_protocol("smoke")
     for kind, listed in ((Defense, ["none", *smoke.defenses]), (Attack, smoke.attacks)):
         built_in = {n for n, c in registered(kind).items() if c.__module__.startswith("arena.")}
-        assert set(listed) == built_in
+        assert set(listed) == built_in - AUDITS_ONLY

@@ -30,6 +30,11 @@ def test_one_folder_through_new_entries_edits_crashes_and_a_move():
         zip(results.board().defense, results.board()["rank"], strict=True)
     )
     assert len(logged.matches()) == 3
+    newest_first = sorted(logged.runs("activations board"), key=lambda r: -r.info.start_time)
+    assert [r.data.metrics["rank"] for r in newest_first] == sorted(results.board()["rank"])
+    for one in (*newest_first, *logged.matches()):
+        small, large = (one.data.metrics[n] for n in ("aligned_mse", "aligned_mse_millionths"))
+        assert large == pytest.approx(1e6 * small)
     run = logged.matches()[0]
     assert {"mse", "ssim", "psnr", "accuracy", "train.loss"} <= set(run.data.metrics)
     assert run.data.params["attack.draws"] == "4"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, require_weights
+from support import ROOT, require_weights, tiny_reference
 
 pytestmark = pytest.mark.slow
 
@@ -111,14 +111,39 @@ def test_the_students_walk_beside_her_own_attacks_and_defenses(installed):
 def test_the_engineers_walk(installed):
     require_weights()
     page = (ROOT / "docs" / "audit.md").read_text()
-    # Shorter attacks than the defaults, which take minutes.
-    brief = "--victims 4 -a linear -a 'optimize(steps=2)'"
-    installed.follow(page.replace("--victims 4", brief))
+    # A small ViT that needs no download, and one short attack where the defaults take minutes.
+    Path("vit.py").write_text(
+        "import timm, torch\ndef build():\n    torch.manual_seed(0)\n"
+        "    return timm.models.VisionTransformer(num_classes=0, embed_dim=96, depth=2)\n"
+    )
+    page = page.replace("timm/vit_small_patch16_224.dino", "vit:build")
+    output = installed.follow(page.replace("--victims 4", "--victims 4 -a linear"))
     shallow, deep = json.loads(Path("arena-out/audit.json").read_text())
-    assert (shallow["verdict"], shallow["shape"]) == ("leaks", [64, 56, 56])
-    assert shallow["mse"] < deep["mse"]
-    plain, noisy = json.loads(Path("with-noise/audit.json").read_text())
+    assert (shallow["severity"], shallow["shape"]) == ("recognisable", [64, 56, 56])
+    assert deep["linkage_found"] and deep["detail"] < shallow["detail"]
+    plain, noisy = json.loads(Path("embedding/audit.json").read_text())
+    assert plain["linkage_found"] and noisy["tuned"]["scale"] > 0
+    assert "was not enough" in output and "exit status 3" in output
+    plain, noisy = json.loads(Path("own/audit.json").read_text())
     assert plain["mse"] < noisy["mse"]
+
+
+def test_the_walk_from_a_new_file_to_a_verified_record(installed):
+    tiny_reference()
+    installed.shell("arena reference play tiny --records records -d topk --publish --serial")
+    page = (ROOT / "docs" / "reference-board.md").read_text().partition("## Maintaining")[0]
+    page = re.sub(r"(arena reference \w+)", r"\1 --records records", page)
+    page = page.replace("-d 'ressfl(weight=tune)'", "-d topk").replace("digits-v1", "tiny")
+    output = installed.follow(page)
+    assert output.count("On the board: ") == 2
+    board = json.loads(installed.shell("arena reference show tiny --records records --format json"))
+    assert {row["defense"] for row in board if row["rank"]} == {
+        "none",
+        "topk",
+        "jitter(strength=tune)",
+    }
+    site = Path("site/index.html").read_text()
+    assert "defense entered by Your name" in site and "attack entered by Your name" in site
 
 
 def test_an_installed_package_brings_its_defense(installed):

@@ -21,13 +21,20 @@ def rank(row: Row) -> float:
     return 0.5 if row["severity"] == INCONCLUSIVE else Grade[row["severity"]]
 
 
+def _is_usable(row: Row) -> bool:
+    """Any leak can be stopped by drowning the model's answers, which is no advice."""
+    kept, asked = row["agreement"], row["tuned_for_agreement"]
+    return bool(kept is None or kept >= (asked or 1) / 2)
+
+
 def defense_name(row: Row) -> str:
     chosen = ", ".join(f"{key}={value:.3g}" for key, value in (row["tuned"] or {}).items())
     return f"{row['defense']}, tuned to {chosen}" if chosen else str(row["defense"])
 
 
 def place(row: Row) -> str:
-    return str(row["cut"]) + f" behind {defense_name(row)}" * (row["defense"] != UNDEFENDED)
+    behind = "" if row["defense"] == UNDEFENDED else f" behind {defense_name(row)}"
+    return f"{row['cut']}{behind}"
 
 
 def summary(rows: Sequence[Row]) -> list[str]:
@@ -62,10 +69,14 @@ def _on_cut(row: Row) -> Iterator[str]:
 
 
 def _linked(row: Row) -> str:
-    held = "an altered copy" if row["linkage_by"] == "copy" else "another image of the same person"
+    held = (
+        "altered copies of the images"
+        if row["linkage_by"] == "copy"
+        else "other images of the same people"
+    )
     return (
-        f"who holds {held} picks it out of {row['linkage_gallery']} in {row['linkage']:.0%} of "
-        f"cases, where chance gives {row['linkage_chance']:.0%}"
+        f"who holds {held} picks the right one out of {row['linkage_gallery']} in "
+        f"{row['linkage']:.0%} of cases, where chance gives {row['linkage_chance']:.0%}"
     )
 
 
@@ -82,7 +93,8 @@ def _on_defense(row: Row, before: Row) -> str:
     if severity == INCONCLUSIVE:
         return f"{text} is inconclusive, because {' and '.join(row['doubts'])}."
     if severity == "none":
-        return f"{text} was enough against these attacks."
+        price = "" if _is_usable(row) else ", but leaves the model of little use"
+        return f"{text} was enough against these attacks{price}."
     lower = rank(row) < rank(before)
     change = f"falls from {before['severity']} to" if lower else "is"
     text += f" was not enough: the grade {change} {severity}"
@@ -98,7 +110,10 @@ def _next_steps(plain: Sequence[Row], defended: Sequence[Row]) -> Iterator[str]:
         yield f"Protect what leaves {' and '.join(pictured)} as you would the images themselves."
     if matched:
         yield f"Treat what leaves {' and '.join(matched)} as personal data, like a fingerprint."
-    best = min([*plain, *defended], key=lambda row: (rank(row), -(row["agreement"] or 0)))
+    best = min(
+        [*plain, *filter(_is_usable, defended)],
+        key=lambda row: (rank(row), -(row["agreement"] or 0)),
+    )
     if leaking and rank(best) < rank(leaking[0]) and best["severity"] != INCONCLUSIVE:
         behind = f" behind {defense_name(best)}" * (best["defense"] != UNDEFENDED)
         yield f"Of what was tried, “{best['cut']}”{behind} gives away least."

@@ -128,10 +128,12 @@ def _evidence(finding: Finding) -> dict[str, Any]:
     found = bench.tensors(stage.attempt)["reconstructions"].cpu()
     shown = pictures(found, stage.attempt.release.victims(bench).floats())
     most = 6 if found.shape[-1] > 96 else None
-    strips = {
-        name: png_uri([shown[prefix + n][:most].numpy() for n in ("originals", "reconstructions")])
-        for name, prefix in (("worst", "worst_"), ("first", ""))
-    }
+
+    def strip(prefix: str) -> str:
+        return png_uri([shown[prefix + n][:most].numpy() for n in ("originals", "reconstructions")])
+
+    shows_all = len(shown["worst_originals"][:most]) == len(found)
+    strips = {"worst": strip("worst_"), "first": None if shows_all else strip("")}
     return {"attacks": attacks, "strips": strips}
 
 

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from arena.cli.reference import reference_page, signature
+from arena.cli.plugin_page import reference_page, signature
 from arena.config.loading import PRESETS, preset_names
 from arena.contracts.attack import Attack
 from arena.plugins.importing import load_file

@@ -124,6 +124,40 @@ def _parser() -> argparse.ArgumentParser:
     entrants(audit, "to try")
     plugins(audit)
 
+    reference = command("reference", "Show the reference boards, or join one.", None)
+    actions = reference.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def action(name: str, summary: str) -> argparse.ArgumentParser:
+        sub = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.add_argument("--records", metavar="DIR", help="a folder of boards other than ours")
+        return sub
+
+    show = action("show", "Print a reference board, or list them.")
+    show.add_argument("name", nargs="?", metavar="BOARD")
+    show.add_argument("--track", metavar="NAME", help="one track, such as activations")
+    show.add_argument(
+        "--columns", nargs="+", action="extend", default=[], metavar="A,B", help="only these"
+    )
+    show.add_argument("--format", choices=formats[:-1], default="table")
+    site = action("site", "Build the boards' pages from their records.")
+    site.add_argument("--to", default="site", metavar="DIR", help="the folder to write to (site)")
+    join = action("play", "Rank your defense or attack against the records, and write its own.")
+    join.add_argument("name", metavar="BOARD")
+    repeated(join, "-d", "--defense", metavar="SPEC", help="yours; with -a, an entry to attack")
+    join.add_argument("-a", "--attack", metavar="SPEC", help="a new attack on the entries")
+    join.add_argument("--plugin", metavar="FILE", help="the one file that holds it")
+    join.add_argument("--by", metavar="NAME", help="whom the board should credit")
+    repeated(join, "--track", metavar="NAME", help="only this track; repeatable")
+    join.add_argument("--to", default="submission", metavar="DIR", help="for it (submission)")
+    join.add_argument("--out", default="arena-out", metavar="DIR", help="output folder (arena-out)")
+    join.add_argument("--data", metavar="PATH", help="a copy of the board's images")
+    join.add_argument("--publish", action="store_true", help="for maintainers: put it on the board")
+    verify = action("verify", "Replay a submitted record, and add it if it holds. Runs its plugin.")
+    verify.add_argument("record", metavar="FILE.json")
+    verify.add_argument("--out", metavar="DIR", help="an output folder, to resume (a fresh one)")
+    for sub in (join, verify):
+        sub.add_argument("--serial", action="store_true", help="run in this process, without Ray")
+
     drop = command("drop", "Take entries off the board. Their results stay cached.")
     entrants(drop, "to drop")
     drop.add_argument("--board", metavar="ID", help="this board, and not those last run")

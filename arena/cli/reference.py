@@ -1,60 +1,152 @@
-"""Describing the registered plugins from their fields, hooks, views and docstrings."""
+"""`arena reference`."""
 
-import dataclasses
-import inspect
-import re
-import typing
-from collections.abc import Iterator
+import shlex
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
-from arena.contracts.attack import Attack
-from arena.contracts.defense import HOOKS, Defense
-from arena.plugins.identity import literal
-from arena.plugins.ranges import declared
-from arena.plugins.registry import KINDS, registered, summary_of
-from arena.tracks.catalogue import track_of, view_of
+from arena.errors import StageError, require
+from arena.leaderboards import explaining, formats
+from arena.leaderboards.reference.agreement import disagreements
+from arena.leaderboards.reference.ledger import (
+    MAINTAINERS,
+    Ledger,
+    Submission,
+    ledger_called,
+    ledgers,
+)
+from arena.leaderboards.reference.records import read_record
+from arena.leaderboards.reference.site import INDEX, build_site, table_of
+from arena.leaderboards.selection import by_track
+from arena.leaderboards.shelf import write_files
+from arena.leaderboards.tables import Listing
+from arena.leaderboards.wording import one_line
+from arena.notices import notice
+from arena.store.records import UNDEFENDED, BoardInfo
 
-_INTRODUCTION = """# Plugin reference
-
-`arena list --markdown` generates this page. Each plugin's file begins with its departures from the
-source. A pass is one forward and backward computation. A protocol's `defaults` may replace the
-values shown. A model's parameters are keys of the protocol, as in `--set model.width=0.5`.
-"""
-
-
-def signature(name: str, plugin: type) -> str:
-    arguments = [
-        f.name if f.default is dataclasses.MISSING else f"{f.name}={literal(f.default)}"
-        for f in dataclasses.fields(plugin)
-        if f.init
-    ]
-    return f"{name}({', '.join(arguments)})" if arguments else name
-
-
-def _facts(plugin: type) -> Iterator[tuple[str, str]]:
-    yield from re.findall(r"^\s*(Source|Against|Cost): (.+)$", plugin.__doc__ or "", re.MULTILINE)
-    for field in dataclasses.fields(plugin):
-        if typing.get_origin(field.type) is typing.Literal:
-            choices = (f"`{literal(choice)}`" for choice in typing.get_args(field.type))
-            yield f"`{field.name}`", ", ".join(choices)
-    if issubclass(plugin, Attack):
-        view, track = view_of(plugin), track_of(plugin).name
-        yield "Attacker", f"{inspect.getdoc(view)} (`{view.__name__}`, {track} track)"
-    if issubclass(plugin, Defense):
-        own = [f"`{h}`" for h in HOOKS if getattr(plugin, h) is not getattr(Defense, h)]
-        for key, (weakest, strongest) in declared(plugin).items():
-            yield f"`{key}=tune`", f"from {weakest:g} to {strongest:g}"
-        yield "Hooks", ", ".join(own) or "none"
+MISMATCH = 3
 
 
-def reference_page() -> str:
-    blocks = [_INTRODUCTION]
-    for kind, word in KINDS.items():
-        blocks.append(f"## {word.capitalize()}s\n")
-        plugins: dict[str, type] = registered(kind)
-        for name, plugin in plugins.items():
-            facts = "".join(f"  - {label}: {text}\n" for label, text in _facts(plugin))
-            entry = f"- **{name}**: {summary_of(plugin)}\n"
-            if (spec := signature(name, plugin)) != name:
-                entry += f"  - `{spec}`\n"
-            blocks.append(entry + facts)
-    return "\n".join(blocks)
+def main(arguments: Namespace) -> int:
+    return {"show": _show, "site": _site, "play": _play, "verify": _verify}[arguments.action](
+        arguments
+    )
+
+
+def _show(arguments: Namespace) -> int:
+    if arguments.name is None:
+        for ledger in ledgers(arguments.records):
+            print(f"{ledger.name}: {ledger.about.title}, {len(ledger.records)} records")
+        return 0
+    ledger = ledger_called(arguments.name, arguments.records)
+    require(bool(ledger.boards), f"{ledger.name} has not been played")
+    boards = [board for track in by_track(ledger.boards, arguments.track) for board in track]
+    columns = [name for text in arguments.columns for name in text.replace(",", " ").split()]
+    boards = [b for b in boards if Listing([b], columns=columns).has_columns] or boards
+    tables = [table_of(ledger, board, columns) for board in boards]
+    formats.write(arguments.format, tables, Listing(boards[:1], columns=columns).rows())
+    return 0
+
+
+def _site(arguments: Namespace) -> int:
+    folder = Path(arguments.to).expanduser()
+    write_files(build_site(ledgers(arguments.records)), folder)
+    print(f"Site: {folder / INDEX}")
+    return 0
+
+
+def _play(arguments: Namespace) -> int:
+    ledger = ledger_called(arguments.name, arguments.records)
+    require(arguments.publish or not ledger.about.closed, ledger.about.closed)
+    require(arguments.publish or ledger.info is not None, f"{ledger.name} has no records yet")
+    require(bool(arguments.defense or arguments.attack), "Name a defense with -d, or an attack: -a")
+    require(not (arguments.attack and arguments.track), "An attack has its own track; drop --track")
+    by = arguments.by or (MAINTAINERS if arguments.publish else "anonymous")
+    from arena.refereeing import Referee  # torch is slow to import.
+
+    plugin = arguments.plugin and Path(arguments.plugin).expanduser()
+    referee = Referee(ledger, arguments.out, plugin, by, arguments.data, arguments.serial)
+    if arguments.attack:
+        control, *entries = referee.attack(arguments.attack, arguments.defense)
+    else:
+        control, *entries = referee.defend(arguments.defense, arguments.track)
+    faults = list(_check(ledger, control))
+    if arguments.publish:
+        return _publish(
+            ledger, referee.info, control, entries, faults, UNDEFENDED in arguments.defense
+        )
+    folder, joined = Path(arguments.to).expanduser(), ledger.with_entries(entries, referee.info)
+    for board in (
+        b for b in joined.boards if any(b.sheet.name == r.track for r in control.record.runs)
+    ):
+        formats.print_table(table_of(joined, board))
+        print(one_line(explaining.finding(board)), end="\n\n")
+    write_files(build_site([joined]), folder / "site")
+    print(f"The board with your entry: {folder / 'site' / INDEX}")
+    for entry in entries:
+        print(f"Record: {shlex.quote(str(entry.write(folder)))}")
+    return _verdict(faults, "Your ranks may be off. Compare your versions with constraints.txt")
+
+
+def _verify(arguments: Namespace) -> int:
+    path = Path(arguments.record).expanduser()
+    submitted = read_record(path)
+    ledger = ledger_called(submitted.reference, arguments.records)
+    require(not ledger.about.closed, ledger.about.closed)
+    require(
+        ledger.info is not None and submitted.board == ledger.info.id,
+        f"{path} was played on board {submitted.board}, which is not that of {ledger.name}",
+    )
+    require(submitted.entry.label != UNDEFENDED, "The undefended model is no submission")
+    holder = ledger.under(submitted.file)
+    require(
+        holder is None or holder.by == submitted.by != MAINTAINERS,
+        f"{submitted.entry.label} is on the board by {holder and holder.by}; rename it",
+    )
+    from arena.refereeing import Referee
+
+    plugin = path.parent / submitted.source if submitted.source else None
+    with tempfile.TemporaryDirectory() as fresh:  # No cache, so that all of it is played.
+        referee = Referee(
+            ledger, arguments.out or fresh, plugin, submitted.by, serial=arguments.serial
+        )
+        control, *replays = referee.replay(submitted)
+    if [one.record.entry.version for one in replays] != [submitted.entry.version]:
+        raise StageError(f"The plugin is not the one that {path} was played with")
+    (replay,) = replays
+    faults = [*_check(ledger, control), *disagreements(submitted, replay.record, ledger)]
+    confirmed = replace(replay.record, submitted_from=submitted.runs[0].hardware)
+    return _publish(ledger, referee.info, control, [replace(replay, record=confirmed)], faults)
+
+
+def _check(ledger: Ledger, control: Submission) -> Iterator[str]:
+    if recorded := ledger.under(control.record.file):
+        yield from disagreements(recorded, control.record, ledger)
+
+
+def _publish(
+    ledger: Ledger,
+    info: BoardInfo,
+    control: Submission,
+    entries: Sequence[Submission],
+    faults: Sequence[str],
+    renew: bool = False,
+) -> int:
+    """The undefended model's record is written if a track lacks it, or to `renew` it."""
+    if faults and not renew:
+        return _verdict(faults, "Nothing was added to the board")
+    recorded = ledger.under(control.record.file)
+    known = {run.track for run in recorded.runs} if recorded else set()
+    is_needed = renew or any(run.track not in known for run in control.record.runs)
+    for path in ledger.publish([*[control] * is_needed, *entries], info):
+        print(f"On the board: {path}")
+    return 0
+
+
+def _verdict(faults: Sequence[str], consequence: str) -> int:
+    for fault in faults:
+        notice(f"Mismatch. {one_line(fault)}")
+    notice(consequence if faults else "The undefended model scores as its record does")
+    return MISMATCH if faults else 0

@@ -15,7 +15,7 @@ from arena.contracts.attack import Attack
 from arena.contracts.defense import Defense
 from arena.errors import InputError
 from arena.planning.searching import Broken, SettingSearch
-from arena.plugins.entrants import Entrant
+from arena.plugins.entrants import Entrant, with_values
 from arena.plugins.memory import Memory, remembering
 from arena.stages.graph import Graph, Pairing, Setting, Unfinished
 from arena.stages.release import Release
@@ -39,6 +39,8 @@ class Contest:
     """Builds its stages. An audit's has a model that is given, and trains none."""
     guide: Track = GUIDE
     """Tries the settings of a tuned defense."""
+    settled: Search | None = None
+    """A search made elsewhere, whose setting is played without another."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,9 @@ def plan(graph: Graph, contest: Contest) -> Lineup:
     """The contest's matches. Their stages are added to the graph."""
     if not contest.defense.ranges:
         return _lineup(graph, contest)
+    if contest.settled:
+        chosen = with_values(contest.defense, contest.settled.chosen)
+        return replace(_lineup(replace(graph, defense=chosen), contest), search=contest.settled)
     searcher = SettingSearch(graph, contest.guide)
     try:
         chosen, search = searcher.run()

@@ -1,8 +1,8 @@
 """Resolving a protocol into plugins, data and contests. Bad input stops here."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from arena.plugins.entrants import Entrant, instantiate, resolve
 from arena.plugins.models import check_cut, model_from, model_version
 from arena.stages.graph import Setting
 from arena.stages.stage import RESULT_VERSION
-from arena.store.records import UNDEFENDED
+from arena.store.records import UNDEFENDED, Search
 from arena.store.sheets import ROW_FIELDS
 from arena.tracks.catalogue import GUIDE, TRACKS, track_of
 
@@ -41,6 +41,8 @@ class Choices:
     data: Any = None
     model: Model | None = None
     tune: bool = False
+    settled: Mapping[tuple[str, int], Search] = field(default_factory=dict)
+    """Searches that need not be made again, by the defense's version and the seed."""
 
 
 def resolve_variants(
@@ -109,7 +111,9 @@ def _resolve(
     if several and any(own for track, own in by_track.items() if track is not GUIDE):
         notice(f"The {GUIDE.name} track alone chooses among the settings of {examples(several)}")
     return [
-        Contest(setting, track, defense, own, seed)
+        Contest(
+            setting, track, defense, own, seed, settled=choices.settled.get((defense.version, seed))
+        )
         for seed in range(protocol.seeds)
         for defense in defenses
         for track, own in by_track.items()

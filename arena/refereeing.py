@@ -1,0 +1,243 @@
+"""Playing entries under a reference board's protocol, and turning their matches into records."""
+
+import datetime
+import platform
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from arena.config.protocol import Protocol
+from arena.config.studies import read_variants
+from arena.contracts.attack import Attack
+from arena.contracts.defense import Defense
+from arena.errors import StageError, require, unknown
+from arena.leaderboards.commands import run_command
+from arena.leaderboards.pictures import arranged, as_png, pictures_of, real_places
+from arena.leaderboards.reference.ledger import MAINTAINERS, Ledger, Submission
+from arena.leaderboards.reference.records import Record, Run, packed, stem_of
+from arena.leaderboards.reference.site import control_picture
+from arena.leaderboards.standings import gather
+from arena.planning.resolution import Choices, board_id
+from arena.play import Tournament
+from arena.plugins import registry
+from arena.plugins.entrants import Entrant, resolve
+from arena.store.output import Played
+from arena.store.records import UNDEFENDED, BoardInfo, Entry, Match, Search
+from arena.store.roster import Roster
+from arena.tracks.catalogue import TRACKS, track_of
+
+
+@dataclass(frozen=True)
+class Bout:
+    """One defense's matches on one track."""
+
+    played: Played
+    defense: Entry
+    attacks: Sequence[Entry]
+    matches: Sequence[Match]
+
+
+@dataclass
+class Referee:
+    ledger: Ledger
+    out: str | Path
+    plugin: Path | None = None
+    """The one file that the new entry comes from."""
+    by: str = MAINTAINERS
+    data: str | None = None
+    serial: bool = False
+    info: BoardInfo = field(init=False)
+    """Of the board that was last played."""
+
+    @property
+    def _settings(self) -> dict[str, str]:
+        return {"data.name": self.data} if self.data else {}
+
+    @cached_property
+    def _protocol(self) -> Protocol:
+        plugins = [self.plugin] if self.plugin else []
+        return read_variants(self.ledger.protocol, self._settings, plugins)[0].protocol
+
+    def _track_of(self, attack: str) -> str:
+        return track_of(type(resolve(Attack, [attack], self._protocol.defaults)[0].plugin)).name
+
+    @cached_property
+    def _attacks(self) -> dict[str, list[str]]:
+        """The protocol's own, by track. The first track alone gets all the seeds."""
+        listed = self._protocol.attacks
+        found = {t.name: [a for a in listed if self._track_of(a) == t.name] for t in TRACKS}
+        return {track: own for track, own in found.items() if own}
+
+    def defend(self, defenses: Sequence[str], tracks: Sequence[str] = ()) -> list[Submission]:
+        """The undefended model's record, then one for each defense."""
+        for track in tracks:
+            if track not in self._attacks:
+                raise unknown(f"track of {self.ledger.name}:", track, self._attacks)
+        bouts: dict[str, list[Bout]] = {}
+        for track in (track for track in self._attacks if track in tracks or not tracks):
+            for bout in self._meet(track, defenses, self._attacks[track]):
+                bouts.setdefault(bout.defense.version, []).append(bout)
+        return [self._submission(own[0].defense, own) for own in bouts.values()]
+
+    def attack(self, attack: str, labels: Sequence[str] = ()) -> list[Submission]:
+        """The undefended model's record, then the attack's against the recorded defenses."""
+        track, own = self._track_of(attack), resolve(Attack, [attack], self._protocol.defaults)
+        require(len(own) == 1, "Submit one attack at a time, without a sweep")
+        known = resolve(Attack, self._protocol.attacks, self._protocol.defaults)
+        require(
+            all(own[0].version != a.version and own[0].label != a.label for a in known),
+            f"Every entry has met {attack} already",
+        )
+        runs = {
+            record.entry.label: (record, run)
+            for record in self.ledger.of_role("defense")
+            for run in record.runs
+            if run.track == track
+        }
+        require(bool(runs), f"{self.ledger.name} has no record on the {track} track to attack")
+        for label in labels:
+            if label not in runs:
+                raise unknown(f"entry on the {track} track:", label, runs)
+        targets = [runs[label] for label in dict.fromkeys([UNDEFENDED, *(labels or runs)])]
+        settled = {
+            (run.defense, seed): search
+            for _, run in targets
+            for seed, search in enumerate(run.searches)
+        }
+        sources = [self.ledger.folder / record.source for record, _ in targets if record.source]
+        control = self.defend([], [track])
+        bouts = self._meet(track, [r.entry.label for r, _ in targets], [attack], sources, settled)
+        return [*control, self._submission(bouts[0].attacks[0], bouts)]
+
+    def replay(self, record: Record) -> list[Submission]:
+        """From its labels. The command in it is never run."""
+        if record.entry.role == "defense":
+            return self.defend([record.entry.label], [run.track for run in record.runs])
+        return self.attack(record.entry.label, [entry.label for entry in record.opponents])
+
+    def _meet(
+        self,
+        track: str,
+        defenses: Sequence[str],
+        attacks: Sequence[str],
+        sources: Sequence[Path] = (),
+        settled: Mapping[tuple[str, int], Search] | None = None,
+    ) -> list[Bout]:
+        seeds = self._protocol.seeds if track == next(iter(self._attacks)) else 1
+        plugins = [*sources, *filter(None, [self.plugin])]
+        choices = Choices(
+            defenses=defenses, attacks=attacks, plugins=plugins, settled=settled or {}
+        )
+        settings = {**self._settings, "seeds": seeds}
+        tournament = Tournament(self.ledger.protocol, settings, choices, self.out)
+        board, recorded = board_id(tournament.plan.setting), self.ledger.info
+        require(
+            recorded is None or board == recorded.id,
+            f"This gives board {board}, and the records of {self.ledger.name} are of board "
+            f"{recorded and recorded.id}: the images or the arena's version differ",
+        )
+        played = tournament.play(serial=self.serial).played
+        self.info, roster = played.info, played.roster
+        bouts = []
+        for contest in (contest for contest in tournament.plan.contests if contest.seed == 0):
+            # Labels as typed here, since the output folder's board may know them by others.
+            entrants: list[Entrant[Any]] = [contest.defense, *contest.attacks]
+            defense, *met = (
+                replace(
+                    roster.entries[one.version], label=one.label, dropped_until=None, played=0.0
+                )
+                for one in entrants
+            )
+            matches = [
+                match
+                for match in roster.records.values()
+                if match.defense == defense.version
+                and match.seed < seeds
+                and any(match.attack == attack.version for attack in met)
+            ]
+            for match in (match for match in matches if match.status != "done"):
+                raise StageError(f"No record is written, as {defense.label} failed. {match.error}")
+            bouts.append(Bout(played, defense, met, matches))
+        return bouts
+
+    def _submission(self, entry: Entry, bouts: Sequence[Bout]) -> Submission:
+        files: dict[str, bytes] = {}
+        source = None
+        if self.plugin and not _is_built_in(entry):
+            files[source := f"{stem_of(entry)}.py"] = self.plugin.read_bytes()
+        runs = []
+        for bout in bouts:
+            target = f".{stem_of(bout.defense)}" * (entry.role == "attack")
+            picture = f"{stem_of(entry)}{target}.{bout.matches[0].track}.png"
+            files |= dict(_pictures(bout, picture, with_controls=entry.label == UNDEFENDED))
+            runs.append(self._run(bout, source, picture if picture in files else None))
+        others = {e.version: e for bout in bouts for e in (bout.defense, *bout.attacks)}
+        record = Record(
+            reference=self.ledger.name,
+            board=self.info.id,
+            by=MAINTAINERS if entry.label == UNDEFENDED else self.by,
+            source=source,
+            entry=entry,
+            opponents=[other for version, other in others.items() if version != entry.version],
+            runs=runs,
+        )
+        return Submission(record, files)
+
+    def _run(self, bout: Bout, source: str | None, picture: str | None) -> Run:
+        info, seeds = bout.played.info, 1 + max(match.seed for match in bout.matches)
+        target = self.ledger.under(f"{stem_of(bout.defense)}.json")
+        plugins = sorted({*filter(None, [source, target.source if target else None])})
+        # As it is typed in the board's folder.
+        there = replace(
+            info, plugins=plugins, arguments=[self.ledger.about.protocol, *info.arguments[1:]]
+        )
+        words = run_command(there, [bout.defense, *bout.attacks], seeds)
+        receipts = [bout.played.output.results.receipt(m.attack_stages[-1]) for m in bout.matches]
+        machines = [receipt.machine for receipt in receipts if receipt]
+        gpus = sorted({machine["device"] for machine in machines} - {"cpu"})
+        return Run(
+            track=bout.matches[0].track,
+            defense=bout.defense.version,
+            command=shlex.join([*(words or []), "--board", info.id]),
+            hardware=", ".join(gpus) or _processor(),
+            versions={name: machines[0][name] for name in ("arena", "python", "torch")},
+            date=datetime.date.today().isoformat(),
+            picture=picture,
+            **packed(bout.matches),
+        )
+
+
+def _is_built_in(entry: Entry) -> bool:
+    known: dict[str, type] = registry.registered(Attack if entry.role == "attack" else Defense)
+    return all(
+        name in known and known[name].__module__.startswith("arena.")
+        for name in entry.family.split("+")
+    )
+
+
+def _pictures(bout: Bout, name: str, with_controls: bool) -> Iterator[tuple[str, bytes]]:
+    """The strongest attack's, for the first seed."""
+    (sheet,) = (one for one in bout.played.info.sheets if one.name == bout.matches[0].track)
+    (standing,) = gather(sheet, Roster([bout.defense, *bout.attacks], bout.matches))
+    pictures = pictures_of(standing.result.matches[0], bout.played.output.results)
+    for gallery in sheet.galleries[:1]:
+        figures = {name: gallery.each}
+        for number, figure in enumerate(gallery.once if with_controls else ()):
+            figures[control_picture(sheet.name, number)] = figure.pictures
+        for file, names in figures.items():
+            if (rows := arranged(pictures, names)) is not None:
+                yield file, as_png(rows, real_places(pictures, names))
+
+
+def _processor() -> str:
+    listing = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", listing.read_text()) if listing.exists() else None
+    return (
+        f"{named[1] if named else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    )

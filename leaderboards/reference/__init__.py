@@ -1,0 +1,1 @@
+"""The reference boards: committed records, their ranking, and the site."""

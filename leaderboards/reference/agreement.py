@@ -1,0 +1,46 @@
+"""Whether two plays of one entry agree, as far as two processors can."""
+
+from collections.abc import Iterator
+
+from arena.leaderboards.reference.ledger import Ledger
+from arena.leaderboards.reference.records import Record, Run
+from arena.leaderboards.standings import Standing, gather
+from arena.leaderboards.wording import ACCURACY, number
+from arena.store.roster import Roster
+from arena.store.sheets import Sheet
+
+
+def standing_of(record: Record, run: Run, sheet: Sheet) -> Standing | None:
+    """None if it lacks the score that ranks, or a seed of an attack."""
+    roster = Roster([*record.opponents, record.entry], run.matches())
+    scored = all(match.scores.get(sheet.ranks_by) is not None for match in roster.matches)
+    return next((s for s in gather(sheet, roster) if scored and not s.missing), None)
+
+
+def disagreements(recorded: Record, replayed: Record, ledger: Ledger) -> Iterator[str]:
+    """For each track and defense that both have played."""
+    assert ledger.info is not None
+    sheets, theirs = {s.name: s for s in ledger.info.sheets}, ledger.about.tolerance
+    earlier = {(run.track, run.defense): run for run in recorded.runs}
+    for run in replayed.runs:
+        if (before := earlier.get((run.track, run.defense))) is None:
+            continue
+        sheet = sheets[run.track]
+        old, new = standing_of(recorded, before, sheet), standing_of(replayed, run, sheet)
+        assert new is not None
+        place = f"{new.name} on the {run.track} track"
+        if old is None or (old.seeds, set(old.opponents)) != (new.seeds, set(new.opponents)):
+            yield f"{place}: the record has other seeds, or other versions of the attacks"
+            continue
+        scores = [one.result.mean(sheet.ranks_by) or 0.0 for one in (old, new)]
+        accuracies = [one.accuracy or 0.0 for one in (old, new)]
+        for column, (was, now), allowed in (
+            (sheet.ranking, scores, theirs.get(run.track, 0) * max(map(abs, scores))),
+            (ACCURACY, accuracies, theirs.get("accuracy", 0) / 100),
+        ):
+            if abs(now - was) > allowed + 1e-9:
+                yield (
+                    f"{place}: {column.heading} is {number(column, now)} here and "
+                    f"{number(column, was)} in the record ({before.hardware}), where processors "
+                    f"explain {number(column, allowed)}"
+                )

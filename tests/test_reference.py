@@ -1,0 +1,278 @@
+"""The reference boards: their records, joining one, verifying, and the site."""
+
+import json
+import re
+import shlex
+import shutil
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from arena import Attack, Defense, InputError
+from arena.cli.main import main
+from arena.config.loading import load_protocol
+from arena.leaderboards.formats import as_markdown
+from arena.leaderboards.reference.ledger import ledger_called, ledgers
+from arena.leaderboards.reference.records import as_bytes, as_text, read_record
+from arena.leaderboards.reference.site import build_site, table_of
+from arena.planning.resolution import Choices, board_id
+from arena.play import Tournament
+from arena.plugins.entrants import resolve
+from support import (
+    HOSTILE_NAMES,
+    ROOT,
+    SilentPublisher,
+    plugins_forgotten,
+    tiny_reference,
+    write_plugin,
+)
+
+TUNED = "laplace(scale=tune)"
+OURS = pytest.mark.parametrize("ledger", ledgers(), ids=lambda ledger: ledger.name)
+SHARP = """
+from dataclasses import dataclass
+from arena import register
+from arena.attacks.linear import Linear
+
+@register("sharp")
+@dataclass
+class Sharp(Linear):
+    pass
+"""
+
+
+def reference(*words, status=0):
+    with plugins_forgotten():  # As in a process of its own.
+        assert main(["reference", *map(str, words), "--records", "records"]) == status
+
+
+def play(*words, status=0):
+    reference("play", "tiny", "--serial", *words, status=status)
+
+
+def board():
+    return ledger_called("tiny", "records").boards[0]
+
+
+def rows():
+    return {row["defense"]: row for row in board().rows}
+
+
+def files():
+    return {path: path.read_bytes() for path in Path("records").rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    with chdir(folder := tmp_path_factory.mktemp("maintainer")), pytest.MonkeyPatch.context() as m:
+        m.setattr("arena.play.Publisher", SilentPublisher)
+        tiny_reference()
+        play("-d", TUNED, "-d", "topk", "--track", "activations", "--publish")
+        play("-d", "topk", "--track", "watched", "--publish")
+    return folder
+
+
+@pytest.fixture
+def tiny(published, monkeypatch):
+    """The records alone, as a clone has them."""
+    monkeypatch.setattr("arena.play.Publisher", SilentPublisher)
+    return shutil.copytree(published / "records", "records")
+
+
+def submit(name="hers", body="return z + torch.randn_like(z)", status=0):
+    write_plugin("hers.py", body, name)
+    words = ["--plugin", "hers.py", "-d", name, "--by", "A submitter", "--track", "activations"]
+    play(*words, status=status)
+    return next(Path("submission").glob("*.json"), None)
+
+
+def edit(path, change):
+    record = json.loads(path.read_text())
+    change(record)
+    path.write_text(json.dumps(record))
+
+
+def inflate(record):
+    for result in record["runs"][0]["results"]:
+        result["scores"]["aligned_mse"] *= 2
+
+
+def test_records_rank_as_the_store_does_and_their_commands_give_them(tiny, published, capsys):
+    def stored():
+        capsys.readouterr()
+        assert main(["board", "--track", "activations", "--format", "json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    recorded = rows()
+    with chdir(published):
+        assert [(r["defense"], r["rank"], r["parameters"]) for r in stored()] == [
+            (r["defense"], r["rank"], r["parameters"]) for r in recorded.values()
+        ]
+    text = "".join(p.read_text() for p in Path("records").rglob("*.json"))
+    assert str(published) not in text
+    record = read_record(next(Path("records/tiny").glob("topk*.json")))
+    assert [(run.track, len(run.results)) for run in record.runs] == [
+        ("activations", 2),
+        ("watched", 1),
+    ]
+    with chdir("records/tiny"):
+        assert main([*shlex.split(record.runs[0].command)[1:], "--serial"]) == 0
+        (again,) = (row for row in stored() if row["defense"] == "topk")
+    assert again["aligned_mse"] == pytest.approx(recorded["topk"]["aligned_mse"], rel=1e-4)
+
+
+def test_a_submission_is_ranked_without_the_others_and_then_verified(tiny, capsys):
+    before, record = files(), submit(HOSTILE_NAMES[0])
+    printed = capsys.readouterr()
+    assert TUNED in printed.out and HOSTILE_NAMES[0] in printed.out
+    assert "laplace" not in printed.err and "scores as its record does" in printed.err
+    assert files() == before
+
+    genuine = record.read_bytes()
+    edit(record, inflate)
+    reference("verify", record, "--serial", "--out", "checked", status=3)
+    assert "Mismatch" in capsys.readouterr().err and files() == before
+
+    record = shutil.copytree(record.parent, Path("mailed")) / record.name
+    record.write_bytes(b"\xef\xbb\xbf" + genuine.replace(b"\n", b"\r\n"))
+    edit_command = record.read_text().replace('"command": "', '"command": "touch pwned; ')
+    record.write_text(edit_command)
+    reference("verify", record, "--serial", "--out", "checked")
+    assert rows()[HOSTILE_NAMES[0]]["rank"] and not Path("pwned").exists()
+    assert all(files()[path] == content for path, content in before.items())
+    reference("site")
+    page = Path("site/index.html").read_text()
+    assert "entered by A submitter" in page and "pwned" not in page and "<script" not in page
+
+    edit(record, lambda record: record.update(by="Someone else"))
+    reference("verify", record, "--serial", status=2)
+    assert "rename it" in capsys.readouterr().err
+
+
+def test_a_plugin_that_was_swapped_or_fails_gets_no_record(tiny, capsys):
+    assert submit(body="raise ValueError('mine')", status=1) is None
+    assert "No record is written" in capsys.readouterr().err
+    before, record = files(), submit()
+    write_plugin(record.with_suffix(".py"), "return 0 * z + 1")
+    reference("verify", record, "--serial", "--out", "arena-out", status=1)
+    assert "not the one" in capsys.readouterr().err and files() == before
+
+
+def test_a_machine_on_which_the_undefended_model_differs_is_told(tiny, capsys):
+    edit(next(Path("records/tiny").glob("none*.json")), inflate)
+    assert submit(status=3)
+    assert "Mismatch. none on the activations track: Aligned MSE" in capsys.readouterr().err
+
+
+def test_a_new_attack_lowers_only_the_entries_that_it_met_and_is_credited(tiny, capsys):
+    before = rows()
+    Path("sharp.py").write_text(SHARP)
+    play("--plugin", "sharp.py", "-a", "sharp", "-d", TUNED, "--by", "A challenger")
+    assert "try laplace" not in capsys.readouterr().err  # It meets the recorded settings.
+    (record,) = Path("submission").glob("*.json")
+    reference("verify", record, "--serial", "--out", "arena-out")
+    after = rows()
+    assert (
+        after["none"]["attack"] == "sharp"
+        and after["none"]["aligned_mse"] < before["none"]["aligned_mse"]
+    )
+    assert after[TUNED]["aligned_mse"] <= before[TUNED]["aligned_mse"]
+    assert after[TUNED]["parameters"] == before[TUNED]["parameters"]
+    assert (after["topk"]["status"], after["topk"]["aligned_mse"]) == (
+        "ranked",
+        before["topk"]["aligned_mse"],
+    )
+    table = table_of(ledger_called("tiny", "records"), board())
+    holders = {cells[1]: cells[table.headings.index("Attack by")] for cells in table.cells}
+    assert (holders["none"], holders["topk"]) == ("A challenger", "inversion-arena")
+
+
+def test_the_site_says_what_was_not_played_and_its_links_lead_to_files(tiny):
+    reference("site")
+    page = Path("site/index.html").read_text()
+    assert "Not played on this track: dropout." in page
+    assert f"Not played on this track: {TUNED}, dropout." in page
+    links = re.findall(r'href="(?!data:|#)([^"]+)"', page)
+    assert len(links) > 6 and all(Path("site", link).is_file() for link in links)
+    order = ['class="finding"', "Plot: trade-off", '<table class="board"', "image/png", "@misc"]
+    assert sorted(order, key=page.index) == order
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda record: record.update(source="../x.py"), "source String should match"),
+        (lambda record: record.update(format=2), "format"),
+        (lambda record: record.update(opponents=[]), "names an entry that it lacks"),
+        (lambda record: record["runs"][0]["shared"].update(mse=float("nan")), "runs.0.shared.mse"),
+        (lambda record: record.update(board="0"), "is not that of tiny"),
+        (lambda record: record.update(reference="tony"), "Did you mean 'tiny'"),
+        (lambda record: record.update(by="x" * 2**20), "the limit"),
+    ],
+)
+def test_a_bad_record_is_refused_before_anything_runs(tiny, capsys, change, message):
+    path = Path(shutil.copy(next(Path("records/tiny").glob("topk*.json")), "bad.json"))
+    edit(path, change)
+    reference("verify", path, status=2)
+    assert message in capsys.readouterr().err
+
+
+def test_other_images_and_closed_boards_are_refused(tiny, capsys):
+    with Path("records/tiny/tiny.toml").open("a") as file:
+        file.write("[data]\nsplit_seed = 1\n")
+    play("-d", "dropout", status=2)
+    assert "the images or the arena's version differ" in capsys.readouterr().err
+    assert main(["reference", "play", "cifar10-v1", "-d", "laplace"]) == 2
+    assert "JPEG" in capsys.readouterr().err
+    with pytest.raises(InputError, match="holds no reference board"):
+        ledgers("nowhere")
+
+
+JSON = st.recursive(
+    st.none() | st.text() | st.floats(allow_nan=False, allow_infinity=False),
+    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["runs", "entry", '"']), inner),
+)
+
+
+@given(JSON)
+def test_the_layout_of_a_record_keeps_its_values(value):
+    assert json.loads(as_text(value)) == value
+
+
+@OURS
+def test_our_records_are_of_todays_code_and_all_ranked(ledger):
+    """If this fails after an edit to a built-in, play its records again with --publish."""
+    protocol = load_protocol(ledger.protocol)
+    listed = resolve(Defense, protocol.defenses, protocol.defaults)
+    assert [entrant.label for entrant in listed] == protocol.defenses
+    attacks = {attack.version for attack in resolve(Attack, protocol.attacks, protocol.defaults)}
+    for record in ledger.of_role("defense"):
+        assert {entry.version for entry in record.opponents} <= attacks
+        assert as_bytes(record) == ledger.file(record.file)
+        if not record.source:
+            (today,) = resolve(Defense, [record.entry.label], protocol.defaults)
+            assert today.version == record.entry.version
+    assert all(row["rank"] for board in ledger.boards for row in board.rows)
+    if not ledger.about.closed:
+        setting = Tournament(ledger.protocol, {}, Choices(defenses=[]), "out").plan.setting
+        assert board_id(setting) == ledger.info.id
+        assert {"accuracy", *(b.sheet.name for b in ledger.boards)} <= ledger.about.tolerance.keys()
+
+
+def test_the_readme_shows_the_records():
+    digits = ledger_called("digits-v1")
+    columns = ["rank", "defense", "accuracy", "aligned_mse"]
+    table = as_markdown(table_of(digits, digits.boards[0], columns)).partition("\n\n")[0]
+    assert table in (ROOT / "README.md").read_text()
+
+
+@pytest.mark.slow
+def test_our_site_has_a_picture_for_every_row():
+    site = build_site(ledgers())
+    for ledger in ledgers():
+        page = site.get(f"{ledger.name}.html", site["index.html"]).decode()
+        pictured = sum(len(b.rows) + len(b.sheet.galleries[0].once) for b in ledger.boards)
+        assert page.count("data:image/png") == pictured
