@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from arena.config.protocol import Protocol
 from arena.config.studies import read_variants
 from arena.contracts.attack import Attack
 from arena.contracts.defense import Defense
@@ -27,6 +26,7 @@ from arena.planning.resolution import Choices, board_id
 from arena.play import Tournament
 from arena.plugins import registry
 from arena.plugins.entrants import Entrant, resolve
+from arena.plugins.importing import load_file, sources_of
 from arena.store.output import Played
 from arena.store.records import UNDEFENDED, BoardInfo, Entry, Match, Search
 from arena.store.roster import Roster
@@ -59,10 +59,19 @@ class Referee:
     def _settings(self) -> dict[str, str]:
         return {"data.name": self.data} if self.data else {}
 
-    @cached_property
-    def _protocol(self) -> Protocol:
+    def __post_init__(self) -> None:
         plugins = [self.plugin] if self.plugin else []
-        return read_variants(self.ledger.protocol, self._settings, plugins)[0].protocol
+        self._protocol = read_variants(self.ledger.protocol, self._settings, plugins)[0].protocol
+        require(
+            not (self._protocol.activations.epochs or self._protocol.scores),
+            "A reference board's protocol may have neither activations.epochs nor scores",
+        )
+        if self.plugin:
+            self._source = self.plugin.read_bytes()  # Now, since she may edit it during the run.
+            require(
+                len(sources_of(load_file(self.plugin).__name__)) == 1,
+                f"{self.plugin} imports modules beside it, and an entry must be one file",
+            )
 
     def _track_of(self, attack: str) -> str:
         return track_of(type(resolve(Attack, [attack], self._protocol.defaults)[0].plugin)).name
@@ -79,6 +88,8 @@ class Referee:
         for track in tracks:
             if track not in self._attacks:
                 raise unknown(f"track of {self.ledger.name}:", track, self._attacks)
+        for one in resolve(Defense, defenses, self._protocol.defaults):
+            self.ledger.require_free("defense", one.label, one.version, self.by)
         bouts: dict[str, list[Bout]] = {}
         for track in (track for track in self._attacks if track in tracks or not tracks):
             for bout in self._meet(track, defenses, self._attacks[track]):
@@ -94,6 +105,7 @@ class Referee:
             all(own[0].version != a.version and own[0].label != a.label for a in known),
             f"Every entry has met {attack} already",
         )
+        self.ledger.require_free("attack", own[0].label, own[0].version, self.by)
         runs = {
             record.entry.label: (record, run)
             for record in self.ledger.of_role("defense")
@@ -110,10 +122,18 @@ class Referee:
             for _, run in targets
             for seed, search in enumerate(run.searches)
         }
-        sources = [self.ledger.folder / record.source for record, _ in targets if record.source]
+        by_source: dict[str | None, list[str]] = {}
+        for record, _ in targets:
+            by_source.setdefault(record.source, []).append(record.entry.label)
         control = self.defend([], [track])
-        bouts = self._meet(track, [r.entry.label for r, _ in targets], [attack], sources, settled)
-        return [*control, self._submission(bouts[0].attacks[0], bouts)]
+        bouts: dict[str, Bout] = {}
+        for source, defenses in by_source.items():
+            files = [self.ledger.folder / source] if source else []
+            with registry.setting_aside(Defense):  # Two records' plugins may have one name.
+                met = self._meet(track, defenses, [attack], files, settled)
+            bouts |= {bout.defense.version: bout for bout in met}
+        every = list(bouts.values())
+        return [*control, self._submission(every[0].attacks[0], every)]
 
     def replay(self, record: Record) -> list[Submission]:
         """From its labels. The command in it is never run."""
@@ -170,7 +190,7 @@ class Referee:
         files: dict[str, bytes] = {}
         source = None
         if self.plugin and not _is_built_in(entry):
-            files[source := f"{stem_of(entry)}.py"] = self.plugin.read_bytes()
+            files[source := f"{stem_of(entry)}.py"] = self._source
         runs = []
         for bout in bouts:
             target = f".{stem_of(bout.defense)}" * (entry.role == "attack")

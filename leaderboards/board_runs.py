@@ -45,7 +45,7 @@ def _age(standing: Standing, row: Row) -> int:
     if not row["rank"]:
         return 3 * _BAND
     within = _BAND / 2 - _BAND / 100 * math.asinh(1e6 * standing.privacy)
-    return round(min(max(within, 0), _BAND)) + _BAND * (row["status"] == "over_budget")
+    return round(min(max(within, 0), _BAND)) + (_BAND if row["status"] == "over_budget" else 0)
 
 
 class BoardRuns:

@@ -1,7 +1,7 @@
 """From a roster to ranked boards. The rules are in docs/rules.md."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -73,7 +73,7 @@ def boards_of(played: Played) -> list[Board]:
 
 
 def rank_all(
-    info: BoardInfo, roster: Roster, place: Sequence[str] = (), optional: Collection[str] = ()
+    info: BoardInfo, roster: Roster, place: Sequence[str] = (), optional: Sequence[str] = ()
 ) -> list[Board]:
     """A board for each track that has been played. `place` is added to the commands it gives."""
     played = [gather(sheet, roster, optional) for sheet in info.sheets]

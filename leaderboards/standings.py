@@ -60,8 +60,9 @@ class Standing:
     """All that the board shows of it, stale ones too."""
     opponents: dict[Opponent, str]
     """All that the board has met, with their labels."""
-    optional: Collection[str] = ()
-    """The attacks that count if it has met them, and are not missed if it has not."""
+    optional: Sequence[str] = ()
+    """Attacks that count if it has met them, and are not missed if not. Each loses a tie to the
+    others, and to those before it."""
 
     @property
     def name(self) -> str:
@@ -127,10 +128,11 @@ class Standing:
 
     @cached_property
     def strongest(self) -> Opponent:
-        def strength(opponent: Opponent) -> tuple[float, bool, str, int]:
+        def strength(opponent: Opponent) -> tuple[float, int, bool, str, int]:
             series = self.series[opponent]
             last_resort = any(flag in self.sheet.last_resorts for flag in series.matches[0].flags)
-            return series.privacy, last_resort, self.opponents[opponent], opponent[1] or 0
+            late = 1 + self.optional.index(opponent[0]) if opponent[0] in self.optional else 0
+            return series.privacy, late, last_resort, self.opponents[opponent], opponent[1] or 0
 
         return min(self.series, key=strength)
 
@@ -146,7 +148,7 @@ class Standing:
         return fmean(self.result.credited)
 
 
-def gather(sheet: Sheet, roster: Roster, optional: Collection[str] = ()) -> list[Standing]:
+def gather(sheet: Sheet, roster: Roster, optional: Sequence[str] = ()) -> list[Standing]:
     by_defense: dict[str, list[Match]] = defaultdict(list)
     met: set[Opponent] = set()
     for match in roster.matches:

@@ -8,7 +8,8 @@ from arena import play as play_module
 from arena.data.collection import Geometry
 from arena.data.reading import Reader
 from arena.offline import silence_mlflow, silence_ray
-from support import Arena, SilentPublisher, plugins_forgotten
+from arena.plugins import registry
+from support import Arena, SilentPublisher
 
 silence_mlflow()
 silence_ray(loopback=True)
@@ -32,7 +33,7 @@ def isolated(tmp_path, monkeypatch):
     """A folder of its own, a fixed seed, and no plugin left behind."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
-    with plugins_forgotten():
+    with registry.setting_aside():
         yield
 
 

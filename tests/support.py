@@ -19,7 +19,6 @@ from arena.leaderboards.ranking import boards_of, rank_all
 from arena.leaderboards.tracking import Tracking
 from arena.planning.resolution import Choices
 from arena.play import Tournament
-from arena.plugins import registry
 from arena.stages.stage import Workbench
 from arena.store.records import BoardInfo, Entry, Match
 from arena.store.roster import Roster
@@ -205,17 +204,6 @@ def write_plugin(path, body, name="hers", fields=""):
         f"    def release(self, z, x):\n        {body}\n"
     )
     return Path(path)
-
-
-@contextmanager
-def plugins_forgotten():
-    before = {kind: registry.registered(kind) for kind in registry.KINDS}
-    try:
-        yield
-    finally:
-        for kind, table in registry._plugins.items():
-            table.clear()
-            table.update(before[kind])
 
 
 def tiny_reference(folder="records"):

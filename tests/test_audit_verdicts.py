@@ -233,6 +233,18 @@ def test_tune_finds_the_strongest_noise_that_keeps_the_agreement(digits):
     assert "was not enough" in Path("arena-out/audit.html").read_text()
 
 
+def test_a_defended_row_that_leaks_more_is_a_warning_about_the_plain_one(digits):
+    @dataclass
+    class Careless(Defense):
+        def release(self, z, x):
+            return x
+
+    images = digits.sample(64).pixels
+    found = audit(chain(cut=nn.Threshold(2, 0)), "cut", images, defenses=[Careless()], **QUICK)
+    assert found.severity[1] == "exact" != found.severity[0]
+    assert "assume as much of the undefended cut" in Path("arena-out/audit.html").read_text()
+
+
 def test_near_duplicates_are_named_by_their_files():
     Path("images").mkdir()
     scenes = F.interpolate(torch.rand(24, 1, 8, 8), 32, mode="bicubic").clamp(0, 1)[:, 0]

@@ -11,13 +11,13 @@ from arena import tournament
 from arena.cli.main import main
 from arena.leaderboards.reference.ledger import ledgers
 from arena.leaderboards.report import build_report
+from arena.plugins import registry
 from support import (
     ARENA,
     HOSTILE_NAMES,
     background,
     board_json,
     match,
-    plugins_forgotten,
     program,
     ranked,
     wait_for,
@@ -54,7 +54,7 @@ def played(tmp_path_factory):
     """A tournament on every track, with two seeds."""
     folder = tmp_path_factory.mktemp("played")
     plugin = write_plugin(folder / "hers.py", "return z + torch.randn_like(z)", HOSTILE_NAMES[0])
-    with plugins_forgotten():
+    with registry.setting_aside():
         tournament(
             "smoke",
             defenses=["topk", HOSTILE_NAMES[0]],

@@ -20,12 +20,12 @@ from arena.leaderboards.reference.records import as_bytes, as_text, read_record
 from arena.leaderboards.reference.site import build_site, table_of
 from arena.planning.resolution import Choices, board_id
 from arena.play import Tournament
+from arena.plugins import registry
 from arena.plugins.entrants import resolve
 from support import (
     HOSTILE_NAMES,
     ROOT,
     SilentPublisher,
-    plugins_forgotten,
     tiny_reference,
     write_plugin,
 )
@@ -45,7 +45,7 @@ class Sharp(Linear):
 
 
 def reference(*words, status=0):
-    with plugins_forgotten():  # As in a process of its own.
+    with registry.setting_aside():  # As in a process of its own.
         assert main(["reference", *map(str, words), "--records", "records"]) == status
 
 
@@ -90,7 +90,7 @@ def submit(name="hers", body="return z + torch.randn_like(z)", status=0):
 
 
 def edit(path, change):
-    record = json.loads(path.read_text())
+    record = json.loads(path.read_bytes())
     change(record)
     path.write_text(json.dumps(record))
 
@@ -190,6 +190,57 @@ def test_a_new_attack_lowers_only_the_entries_that_it_met_and_is_credited(tiny, 
     assert (holders["none"], holders["topk"]) == ("A challenger", "inversion-arena")
 
 
+def test_an_entry_keeps_its_holder_and_a_tie_takes_no_credit(tiny, capsys):
+    for spec, message in (("topk", "rename it"), ("topk(keep=0.15)", "already, as topk")):
+        play("-d", spec, "--by", "Bob", status=2)
+        assert message in capsys.readouterr().err
+    play("-d", "dropout", status=2)
+    assert "--by NAME" in capsys.readouterr().err
+
+    Path("sharp.py").write_text(SHARP)
+    control = next(Path("records/tiny").glob("none*.json"))
+    play("--plugin", "sharp.py", "-a", "sharp", "-d", "none", "--by", "Carol", "--publish")
+    (first,) = Path("records/tiny").glob("sharp*.json")
+    twin = json.loads(first.read_text().replace(read_record(first).entry.version, "twin"))
+    twin["entry"]["label"], twin["runs"][0]["date"] = "aaa", "2999-01-01"
+    Path("records/tiny/twin.json").write_text(json.dumps(twin))
+    assert rows()["none"]["attack"] == "sharp"
+
+    edit(control, inflate)  # With -a, naming the undefended model does not renew its record.
+    shutil.copy("sharp.py", "again.py")
+    play(
+        "--plugin", "again.py", "-a", "sharp", "-d", "none", "--by", "Carol", "--publish", status=3
+    )
+
+
+def test_a_sweep_is_attacked_and_every_edit_of_it_keeps_its_rows(tiny, capsys):
+    def publish(number):
+        plugin = write_plugin(f"v{number}.py", f"return z + self.strength + {number}")
+        words = ["-d", "hers(strength=[1, 2])", "--track", "activations", "--by", "Her"]
+        play("--plugin", plugin, *words, "--publish")
+        assert (
+            sum(name.startswith("hers") and bool(row["rank"]) for name, row in rows().items()) == 2
+        )
+
+    publish(0)
+    Path("sharp.py").write_text(SHARP)
+    play("--plugin", "sharp.py", "-a", "sharp", "--by", "Carol", "--publish")
+    assert len(read_record(next(Path("records/tiny").glob("sharp*.json"))).runs) == 5
+    for number in (1, 2):
+        publish(number)
+    assert "play them again: sharp against hers(strength=1.0)" in capsys.readouterr().err
+
+
+def test_a_submission_gathers_its_tracks_and_is_one_file(tiny, capsys):
+    for track in ("activations", "watched"):
+        play("-d", "dropout", "--by", "Her", "--track", track)
+    assert len(read_record(next(Path("submission").glob("*.json"))).runs) == 2
+    Path("helper.py").write_text("K = 2")
+    write_plugin("hers.py", "from helper import K; return K * z")
+    play("--plugin", "hers.py", "-d", "hers", "--by", "Her", status=2)
+    assert "must be one file" in capsys.readouterr().err
+
+
 def test_the_site_says_what_was_not_played_and_its_links_lead_to_files(tiny):
     reference("site")
     page = Path("site/index.html").read_text()
@@ -208,6 +259,7 @@ def test_the_site_says_what_was_not_played_and_its_links_lead_to_files(tiny):
         (lambda record: record.update(format=2), "format"),
         (lambda record: record.update(opponents=[]), "names an entry that it lacks"),
         (lambda record: record["runs"][0]["shared"].update(mse=float("nan")), "runs.0.shared.mse"),
+        (lambda record: record["runs"][0].update(track="activation"), "without the score"),
         (lambda record: record.update(board="0"), "is not that of tiny"),
         (lambda record: record.update(reference="tony"), "Did you mean 'tiny'"),
         (lambda record: record.update(by="x" * 2**20), "the limit"),
@@ -223,10 +275,13 @@ def test_a_bad_record_is_refused_before_anything_runs(tiny, capsys, change, mess
 def test_other_images_and_closed_boards_are_refused(tiny, capsys):
     with Path("records/tiny/tiny.toml").open("a") as file:
         file.write("[data]\nsplit_seed = 1\n")
-    play("-d", "dropout", status=2)
+    play("-d", "dropout", "--by", "Her", status=2)
     assert "the images or the arena's version differ" in capsys.readouterr().err
     assert main(["reference", "play", "cifar10-v1", "-d", "laplace"]) == 2
     assert "JPEG" in capsys.readouterr().err
+    Path("records/tiny/about.toml").write_text('title = "T"\nprotocol = "smoke"\ntolerence = 1')
+    with pytest.raises(InputError, match="tolerence"):
+        ledgers("records")
     with pytest.raises(InputError, match="holds no reference board"):
         ledgers("nowhere")
 

@@ -17,6 +17,7 @@ import pytest
 from support import ROOT, require_weights, tiny_reference
 
 pytestmark = pytest.mark.slow
+BRIEFLY = "--images photos --victims 4 -a linear"
 
 
 class Installation:
@@ -117,7 +118,7 @@ def test_the_engineers_walk(installed):
         "    return timm.models.VisionTransformer(num_classes=0, embed_dim=96, depth=2)\n"
     )
     page = page.replace("timm/vit_small_patch16_224.dino", "vit:build")
-    output = installed.follow(page.replace("--victims 4", "--victims 4 -a linear"))
+    output = installed.follow(re.sub(r"--images photos (--victims 4|-a linear)", BRIEFLY, page))
     shallow, deep = json.loads(Path("arena-out/audit.json").read_text())
     assert (shallow["severity"], shallow["shape"]) == ("recognisable", [64, 56, 56])
     assert deep["linkage_found"] and deep["detail"] < shallow["detail"]

@@ -98,8 +98,14 @@ def _on_defense(row: Row, before: Row) -> str:
     lower = rank(row) < rank(before)
     change = f"falls from {before['severity']} to" if lower else "is"
     text += f" was not enough: the grade {change} {severity}"
-    linked = row["linkage_found"] and rank(row) <= Grade.coarse
-    return f"{text}, and an attacker {_linked(row)}." if linked else f"{text}."
+    if row["linkage_found"] and rank(row) <= Grade.coarse:
+        text += f", and an attacker {_linked(row)}"
+    if rank(row) > rank(before):
+        text += (
+            ". That is worse than without it, so assume as much of the undefended cut: noise "
+            "can help a short attack, and an attacker could add it herself"
+        )
+    return f"{text}."
 
 
 def _next_steps(plain: Sequence[Row], defended: Sequence[Row]) -> Iterator[str]:

@@ -23,7 +23,7 @@ from arena.leaderboards.selection import by_track
 from arena.leaderboards.shelf import write_files
 from arena.leaderboards.tables import Listing
 from arena.leaderboards.wording import one_line
-from arena.notices import notice
+from arena.notices import examples, notice
 from arena.store.records import UNDEFENDED, BoardInfo
 
 MISMATCH = 3
@@ -63,7 +63,8 @@ def _play(arguments: Namespace) -> int:
     require(arguments.publish or ledger.info is not None, f"{ledger.name} has no records yet")
     require(bool(arguments.defense or arguments.attack), "Name a defense with -d, or an attack: -a")
     require(not (arguments.attack and arguments.track), "An attack has its own track; drop --track")
-    by = arguments.by or (MAINTAINERS if arguments.publish else "anonymous")
+    by = arguments.by or MAINTAINERS
+    require(arguments.publish or by != MAINTAINERS, "Say whom the board should credit: --by NAME")
     from arena.refereeing import Referee  # torch is slow to import.
 
     plugin = arguments.plugin and Path(arguments.plugin).expanduser()
@@ -74,13 +75,11 @@ def _play(arguments: Namespace) -> int:
         control, *entries = referee.defend(arguments.defense, arguments.track)
     faults = list(_check(ledger, control))
     if arguments.publish:
-        return _publish(
-            ledger, referee.info, control, entries, faults, UNDEFENDED in arguments.defense
-        )
+        renew = UNDEFENDED in arguments.defense and not arguments.attack
+        return _publish(ledger, referee.info, control, entries, faults, renew)
     folder, joined = Path(arguments.to).expanduser(), ledger.with_entries(entries, referee.info)
-    for board in (
-        b for b in joined.boards if any(b.sheet.name == r.track for r in control.record.runs)
-    ):
+    tracks = {run.track for run in control.record.runs}
+    for board in (board for board in joined.boards if board.sheet.name in tracks):
         formats.print_table(table_of(joined, board))
         print(one_line(explaining.finding(board)), end="\n\n")
     write_files(build_site([joined]), folder / "site")
@@ -95,16 +94,9 @@ def _verify(arguments: Namespace) -> int:
     submitted = read_record(path)
     ledger = ledger_called(submitted.reference, arguments.records)
     require(not ledger.about.closed, ledger.about.closed)
-    require(
-        ledger.info is not None and submitted.board == ledger.info.id,
-        f"{path} was played on board {submitted.board}, which is not that of {ledger.name}",
-    )
+    ledger.require_fitting(submitted, path)
     require(submitted.entry.label != UNDEFENDED, "The undefended model is no submission")
-    holder = ledger.under(submitted.file)
-    require(
-        holder is None or holder.by == submitted.by != MAINTAINERS,
-        f"{submitted.entry.label} is on the board by {holder and holder.by}; rename it",
-    )
+    require(submitted.by != MAINTAINERS, f"A submission is not by {MAINTAINERS}; play it with --by")
     from arena.refereeing import Referee
 
     plugin = path.parent / submitted.source if submitted.source else None
@@ -117,6 +109,10 @@ def _verify(arguments: Namespace) -> int:
         raise StageError(f"The plugin is not the one that {path} was played with")
     (replay,) = replays
     faults = [*_check(ledger, control), *disagreements(submitted, replay.record, ledger)]
+    claimed, met = (
+        {(run.track, run.defense) for run in r.runs} for r in (submitted, replay.record)
+    )
+    faults += ["An entry that it met has been replaced; it must be played again"] * (claimed != met)
     confirmed = replace(replay.record, submitted_from=submitted.runs[0].hardware)
     return _publish(ledger, referee.info, control, [replace(replay, record=confirmed)], faults)
 
@@ -140,8 +136,14 @@ def _publish(
     recorded = ledger.under(control.record.file)
     known = {run.track for run in recorded.runs} if recorded else set()
     is_needed = renew or any(run.track not in known for run in control.record.runs)
-    for path in ledger.publish([*[control] * is_needed, *entries], info):
+    submissions = [*[control] * is_needed, *entries]
+    for path in ledger.publish(submissions, info):
         print(f"On the board: {path}")
+    for fault in faults:
+        notice(f"Renewed. {one_line(fault)}")
+    if lost := ledger.cells() - ledger.with_entries(submissions, info).cells():
+        named = [f"{attack} against {defense}" for _, defense, attack in sorted(lost)]
+        notice(f"Results of an earlier version no longer count; play them again: {examples(named)}")
     return 0
 
 

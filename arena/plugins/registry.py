@@ -5,7 +5,8 @@ import functools
 import importlib
 import pkgutil
 import warnings
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from importlib.metadata import entry_points
 from typing import Any, TypeVar, cast
 
@@ -107,6 +108,18 @@ def registered(kind: type[T]) -> dict[str, type[T]]:
 
 def built_in(kind: type[T]) -> dict[str, type[T]]:
     return {name: plugin for name, plugin in registered(kind).items() if _is_ours(plugin)}
+
+
+@contextmanager
+def setting_aside(*kinds: type) -> Iterator[None]:
+    """Within the block, users' plugins of these kinds are unknown. What it registers is undone."""
+    before: dict[type, dict[str, type]] = {kind: registered(kind) for kind in KINDS}
+    for kind in kinds:
+        _plugins[kind] = built_in(kind)
+    try:
+        yield
+    finally:
+        _plugins.update(before)
 
 
 def shadowed() -> dict[str, str]:

@@ -11,10 +11,9 @@ from arena.store.sheets import Sheet
 
 
 def standing_of(record: Record, run: Run, sheet: Sheet) -> Standing | None:
-    """None if it lacks the score that ranks, or a seed of an attack."""
+    """None if it lacks a seed of an attack."""
     roster = Roster([*record.opponents, record.entry], run.matches())
-    scored = all(match.scores.get(sheet.ranks_by) is not None for match in roster.matches)
-    return next((s for s in gather(sheet, roster) if scored and not s.missing), None)
+    return next((s for s in gather(sheet, roster) if not s.missing), None)
 
 
 def disagreements(recorded: Record, replayed: Record, ledger: Ledger) -> Iterator[str]:

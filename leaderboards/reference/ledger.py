@@ -8,8 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pydantic import ConfigDict, TypeAdapter, with_config
+
 from arena.config.loading import load_protocol, preset_names
-from arena.errors import require, unknown
+from arena.errors import InputError, require, unknown
 from arena.leaderboards.ranking import Board, rank_all
 from arena.leaderboards.reference.records import Record, Run, as_bytes, as_text, read_record
 from arena.leaderboards.shelf import write_files
@@ -21,6 +23,7 @@ ABOUT, INFO = "about.toml", "board.json"
 MAINTAINERS = "inversion-arena"
 
 
+@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True, kw_only=True)
 class About:
     title: str
@@ -42,8 +45,11 @@ class Submission:
     files: Mapping[str, bytes]
 
     def write(self, folder: Path) -> Path:
-        write_files({**self.files, self.record.file: as_bytes(self.record)}, folder)
-        return folder / self.record.file
+        """It keeps the runs of a record that is there already, unless it has played them again."""
+        path = folder / self.record.file
+        record = self.record.joined(read_record(path)) if path.exists() else self.record
+        write_files({**self.files, path.name: as_bytes(record)}, folder)
+        return path
 
 
 @dataclass(frozen=True)
@@ -83,30 +89,60 @@ class Ledger:
             files |= one.files
         return replace(self, info=info, records=list(records.values()), unpublished=files)
 
-    def publish(self, submissions: Sequence[Submission], info: BoardInfo) -> list[Path]:
-        for one in submissions:
-            earlier = self.under(one.record.file)
+    def require_fitting(self, record: Record, path: Path) -> None:
+        require(
+            self.info is not None and record.board == self.info.id,
+            f"{path} was played on board {record.board}, which is not that of {self.name}",
+        )
+        ranking = {sheet.name: sheet.ranks_by for sheet in self.info.sheets} if self.info else {}
+        for match in (match for run in record.runs for match in run.matches()):
             require(
-                earlier is None or earlier.by == one.record.by,
-                f"{one.record.entry.label} is on the board by {earlier and earlier.by}; rename it",
+                match.scores.get(ranking.get(match.track, "")) is not None,
+                f"{path} has a result without the score that ranks the {match.track!r} track",
             )
-        joined = self.with_entries(submissions, info)
+
+    def require_free(self, role: str, label: str, version: str, by: str) -> None:
+        """A label is its first holder's, and one entry has one label however it is spelt."""
+        for record in self.of_role(role) if label != UNDEFENDED else ():
+            held = record.entry
+            require(
+                held.label != label or record.by == by,
+                f"{label} is on the board by {record.by}; rename it",
+            )
+            require(
+                held.version != version or held.label == label,
+                f"{label} is on the board already, as {held.label}",
+            )
+
+    def cells(self) -> set[tuple[str, str, str]]:
+        """The track, defense and attack of every result that counts."""
+        return {
+            (board.sheet.name, standing.name, standing.opponents[opponent])
+            for board in self.boards
+            for standing in board.standings
+            for opponent in standing.series
+        }
+
+    def publish(self, submissions: Sequence[Submission], info: BoardInfo) -> list[Path]:
         local: dict[str, Any] = {"arguments": [], "plugins": [], "plugin_files": [], "versions": {}}
         nowhere = replace(info, folder="", played=0.0, **local)
         write_files({INFO: f"{as_text(asdict(nowhere))}\n".encode()}, self.folder)
-        return [
-            replace(one, record=joined.under(one.record.file) or one.record).write(self.folder)
-            for one in submissions
-        ]
+        return [one.write(self.folder) for one in submissions]
 
     @cached_property
     def boards(self) -> list[Board]:
         """A submitted attack counts wherever it was played, and is not missed elsewhere."""
         if self.info is None:
             return []
-        entries = [entry for record in self.records for entry in record.opponents]
+        # After an attack's code has changed, the version that the undefended model met is current.
+        entries = [
+            replace(attack, played=float(record.entry.label == UNDEFENDED))
+            for record in sorted(self.of_role("defense"), key=lambda r: r.entry.label == UNDEFENDED)
+            for attack in record.opponents
+        ]
         entries += [record.entry for record in self.records]
-        optional = {record.entry.version for record in self.of_role("attack")}
+        first_come = sorted(self.of_role("attack"), key=lambda r: min(run.date for run in r.runs))
+        optional = [record.entry.version for record in first_come]
         return rank_all(self.info, Roster(entries, self._matches()), optional=optional)
 
     def _matches(self) -> Iterator[Match]:
@@ -136,15 +172,18 @@ class Ledger:
 
 
 def _read(folder: Path) -> Ledger:
-    about = About(**tomllib.loads((folder / ABOUT).read_text(encoding="utf-8")))
-    info = info_from(json.loads(path.read_bytes())) if (path := folder / INFO).is_file() else None
+    try:
+        text = (folder / ABOUT).read_text(encoding="utf-8-sig")
+        about = TypeAdapter(About).validate_python(tomllib.loads(text))
+        path = folder / INFO
+        info = info_from(json.loads(path.read_bytes())) if path.is_file() else None
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(f"Cannot read {ABOUT} or {INFO} in {folder}: {error}") from error
     records = [read_record(path) for path in sorted(folder.glob("*.json")) if path.name != INFO]
+    ledger = Ledger(folder, about, info, records)
     for record in records:
-        require(
-            info is not None and record.board == info.id,
-            f"{folder / record.file} was played on another board, {record.board}; play it again",
-        )
-    return Ledger(folder, about, info, records)
+        ledger.require_fitting(record, folder / record.file)
+    return ledger
 
 
 def ledgers(folder: str | Path | None = None) -> list[Ledger]:

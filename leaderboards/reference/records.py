@@ -75,7 +75,7 @@ class Record:
 
     def joined(self, earlier: "Record") -> "Record":
         """With the runs of an earlier record that this one has not played again."""
-        if earlier.entry.version != self.entry.version:
+        if (earlier.board, earlier.entry.version) != (self.board, self.entry.version):
             return self
         runs = {(run.track, run.defense): run for run in (*earlier.runs, *self.runs)}
         opponents = {entry.version: entry for entry in (*earlier.opponents, *self.opponents)}
