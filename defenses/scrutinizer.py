@@ -50,7 +50,7 @@ class Scrutinizer(Defense):
 
     period: int = 50
     checks: int = 1
-    threshold: float = 0.1
+    threshold: float = 0.06
 
     def __post_init__(self) -> None:
         require(self.period >= 4, "period must be at least 4")

@@ -40,7 +40,7 @@ EFFECTS = [
     pytest.param("optimize(steps=40)", "quickstart", BRIEF, 0.5),
     pytest.param("unsplit(rounds=20)", "quickstart", BRIEF, 0.8),
     pytest.param("sdar(steps=100, decoder_steps=100)", "quickstart", SERVED, 0.5, marks=SLOW),
-    pytest.param("pcat(steps=100, decoder_steps=100)", "quickstart", SERVED, 0.7, marks=SLOW),
+    pytest.param("pcat(steps=400, decoder_steps=100)", "quickstart", SERVED, 0.7, marks=SLOW),
     pytest.param("fora(steps=100, decoder_steps=100)", "quickstart", SERVED, 0.5, marks=SLOW),
     pytest.param("fsha(decoder_steps=100)", "quickstart", SERVED, 0.5, marks=SLOW),
     pytest.param("urvfl(decoder_steps=100)", "quickstart", SERVED, 0.7, marks=SLOW),

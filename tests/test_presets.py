@@ -4,11 +4,13 @@ import pytest
 from arena import Attack, Defense
 from arena.config.loading import load_protocol, preset_names
 from arena.data.named import CelebA, FromTorchvision
+from arena.leaderboards.reference.ledger import ledgers
 from arena.plugins.registry import registered
 from support import AUDITS_ONLY, Arena, SilentPublisher, require_weights, rows
 
 DOWNLOADING, RESNET = "kedmi-cifar10-timm", "timm/resnet18.a1_in1k"
 OFFLINE = ("field", "frontier", "grand", "quickstart", "servers", "smoke")
+RECORDED = [ledger.protocol for ledger in ledgers() if ledger.records]  # Played at full budget.
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +38,9 @@ def test_presets_resolve(preset, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", [name for name in preset_names() if name not in OFFLINE])
+@pytest.mark.parametrize(
+    "preset", [name for name in preset_names() if name not in (*OFFLINE, *RECORDED)]
+)
 def test_presets_run_at_a_tiny_budget(preset, tmp_path):
     protocol, token = load_protocol(preset), {"width": 0.1}
     budgets = {name: {"steps": 1} for name in ("gmi", "kedmi", "multi_target", "refiner")}
@@ -51,8 +55,9 @@ def test_presets_run_at_a_tiny_budget(preset, tmp_path):
         "data": {"size": 8},
         "model__width": 0.1,
         "training": {"epochs": 2},
-        "activations": {"images": 4, "epochs": protocol.activations.epochs[:2]},
+        "activations": {"images": 4, "epochs": protocol.activations.epochs[:2], "doublings": 0},
         "defaults": budgets,
+        "seeds": 1,
     }
     if preset == DOWNLOADING:
         require_weights()

@@ -53,8 +53,9 @@ class Evidence:
         raise self.missing("the model")
 
     def missing(self, what: str) -> InputError:
-        roster = self.standing.roster
-        attacks = [roster.entries[version] for version, _ in self.standing.opponents]
+        standing = self.standing
+        needed = standing.opponents if standing.missing else [standing.strongest]
+        attacks = [standing.roster.entries[version] for version, _ in needed]
         entries, seeds = [self.standing.entry, *attacks], 1 + self.standing.seeds[-1]
         advice = replay_advice(self.played.info, place_of(self.played.output), entries, seeds)
         return InputError(f"The store lacks {what} of {self.standing.name}. {advice}")
