@@ -4,6 +4,7 @@ import pytest
 from arena import Attack, Defense
 from arena.config.loading import load_protocol, preset_names
 from arena.data.named import CelebA, FromTorchvision
+from arena.leaderboards.ranking import boards_of
 from arena.leaderboards.reference.ledger import ledgers
 from arena.plugins.registry import registered
 from support import AUDITS_ONLY, Arena, SilentPublisher, require_weights, rows
@@ -77,6 +78,14 @@ def test_presets_run_at_a_tiny_budget(preset, tmp_path):
     assert summary.failed == 0
     assert len(board) > len(protocol.defenses)
     assert all(row["rank"] for row in board.values())
+
+
+@pytest.mark.slow
+def test_every_built_in_defense_meets_every_attack(tmp_path):
+    summary = Arena(tmp_path, None).play(None, None)
+    boards = boards_of(summary.played)
+    assert summary.failed == 0 and len(boards) == 4
+    assert all(len(board.rows) > 20 and all(row["rank"] for row in board.rows) for board in boards)
 
 
 def test_smoke_plays_every_built_in():

@@ -84,13 +84,15 @@ def test_the_students_walk_beside_her_own_attacks_and_defenses(installed):
     for decoy in ("attacks.py", "defenses/__init__.py"):
         Path(decoy).write_text("raise RuntimeError('this is hers')")
     page = (ROOT / "docs" / "your-defense.md").read_text()
-    output = installed.follow(page.replace("quickstart", "smoke"))
+    Path("brief.toml").write_text(
+        'extends = "smoke"\ndefenses = ["ressfl"]\nattacks = ["refiner", "gmi", "brepmi", "sdar"]'
+    )
+    output = installed.follow(page.replace("quickstart", "brief.toml"))
     assert "channel_drop: ok" in output
-    smoke, sweep, *_ = re.findall(r"^\d+ stages: (\d+) run, \d+ cached, 0 failed$", output, re.M)
-    assert int(smoke) > 100
-    # For each strength: its release, the activation attacks, and brepmi, which queries through it,
-    # each with its scoring. The other attacks bypass it.
-    assert int(sweep) == 2 * (1 + 2 * (9 + 1))
+    _, sweep, *_ = re.findall(r"^\d+ stages: (\d+) run, \d+ cached, 0 failed$", output, re.M)
+    # For each strength: its release, refiner, and brepmi, which queries through it, each with its
+    # scoring. The other attacks bypass it.
+    assert int(sweep) == 2 * (1 + 2 * 2)
     board = json.loads(installed.shell("arena board --format json"))
     assert all(row["rank"] for row in board)
     names = [row["defense"] for row in board]
@@ -135,7 +137,8 @@ def test_the_walk_from_a_new_file_to_a_verified_record(installed):
     page = (ROOT / "docs" / "reference-board.md").read_text().partition("## Maintaining")[0]
     page = re.sub(r"(arena reference \w+)", r"\1 --records records", page)
     page = page.replace("-d 'ressfl(weight=tune)'", "-d topk").replace("digits-v1", "tiny")
-    output = installed.follow(page)
+    # `verify` keeps Ray, which it starts once for each track in one process.
+    output = installed.follow(page.replace("--by", "--serial --by"))
     assert output.count("On the board: ") == 2
     board = json.loads(installed.shell("arena reference show tiny --records records --format json"))
     assert {row["defense"] for row in board if row["rank"]} == {

@@ -20,6 +20,8 @@ from arena.offline import silence_ray
 from arena.runners import allotment
 
 WORKER_BYTES = 2**30
+# One for all sessions, since Ray's driver keeps the first token that it reads.
+_TOKEN = secrets.token_hex(32)
 _TUNE = {
     "RAY_AIR_NEW_OUTPUT": "0",
     "RAY_worker_niceness": "0",
@@ -70,7 +72,7 @@ def ray_session(address: str | None, data_bytes: int) -> Iterator[Session]:
             require(address is None, "Ray is already connected, so leave the address out")
         elif address is None:
             # Ray would keep a token of its own under HOME, which workers do not share.
-            token = {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", secrets.token_hex(32))}
+            token = {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}
             stack.enter_context(environment(token))
             stack.callback(_stop_local, set(psutil.Process().children(recursive=True)))
             _start_local(scratch, data_bytes)
