@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -66,6 +67,12 @@ def saved(figure: Figure, kind: str) -> bytes:
     return buffer.getvalue()
 
 
+def wrapped(name: str, width: int) -> str:
+    """In three lines at most. A SPEC breaks between its parts, where it has no spaces."""
+    spaced = textwrap.fill(re.sub(r"(?<=[+(])(?=\w)", "\0 ", name), width, max_lines=3)
+    return spaced.replace("\0 ", "").replace("\0", "")
+
+
 def rendered(draw: Callable[[Axes], Legend]) -> dict[str, bytes]:
     """A plot as `svg`, as `pdf`, and as a narrow `phone` SVG."""
     with house_style():
@@ -79,7 +86,9 @@ def _figure(draw: Callable[[Axes], Legend], narrow: bool) -> Figure:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e6e8eb")
     legend = draw(axes)
-    names = [textwrap.fill(name, 22 if narrow else 40, max_lines=3) for _, name in legend]
+    if narrow:
+        axes.set_xlabel(wrapped(axes.get_xlabel(), 40))
+    names = [wrapped(name, 22 if narrow else 40) for _, name in legend]
     height = 0.22 * sum(1 + name.count("\n") for name in names)
     figure.set_size_inches((4.2, 4.2 + height / 2) if narrow else (8.4, max(4.2, height)))
     figure.legend(

@@ -111,7 +111,7 @@ _WORDED = {
     "client_macs": plain("client_macs", "Client MACs ↓", "{:,}"),
     "training_time": plain("training_time", "Training time ↓", "{:.1f}×"),
     "training_seconds": plain("training_seconds", "Training seconds ↓", "{:.1f}"),
-    "budget": plain("budget", "Budget", "{:,}"),
+    "budget": plain("budget", "Budget", "{:,.10g}"),
     "last_gain": plain("last_gain", "Last gain", "{:.1%}"),
     "seed": plain("seed", "Seed"),
     "seconds": plain("seconds", "Seconds", "{:.1f}"),

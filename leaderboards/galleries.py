@@ -1,6 +1,5 @@
 """A board's pictures: which ones are shown, and the same as a figure for a paper."""
 
-import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -68,6 +67,6 @@ def as_pdf(hung: Hung) -> bytes:
             axes = page.add_axes((_LABEL_WIDTH / width, top / total, room / width, height / total))
             axes.imshow(np.asarray(image), interpolation="none")
             axes.set_axis_off()
-            name = textwrap.fill(figure.title, 28, max_lines=3)
+            name = drawing.wrapped(figure.title, 28)
             axes.text(-0.01, 0.5, name, size=8.5, ha="right", va="center", transform=axes.transAxes)
         return drawing.saved(page, "pdf")

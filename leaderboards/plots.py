@@ -78,7 +78,7 @@ def _number_points(axes: Axes, points: list[tuple[float, float, int]]) -> None:
         else:
             near.append(rank)
     for _, point, ranks in groups:
-        text = examples(ranks, 4)
+        text = examples(sorted(set(ranks)), 4)
         axes.annotate(text, point, (0, 10), textcoords="offset points", ha="center", size=8.5)
 
 

@@ -181,6 +181,8 @@ def test_the_site_leads_from_board_to_board_and_to_the_records(page, width):
         expect(page.locator(".finding").first).to_be_in_viewport()
         names = [row["defense"] for board in ledger.boards for row in board.rows]
         assert page.locator(".board td.name").all_inner_texts() == names
+        hidden = "all => all.filter(box => box.scrollWidth > box.clientWidth).length"
+        assert page.locator(".scroll:has(.board)").evaluate_all(hidden) == 0
         for summary in page.locator("summary").all():
             summary.click()
         expect(page.locator("details pre:visible")).to_have_count(
