@@ -16,6 +16,7 @@ from arena.leaderboards.ranking import boards_of
 from arena.leaderboards.report import build_report
 from arena.leaderboards.wording import notes
 from arena.stages.stage import Workbench
+from arena.toolkit.stand_in import as_positives
 from support import last_lineup, matches_of, rows, trained
 
 SEEN = {}
@@ -213,6 +214,13 @@ def test_the_fast_path_trains_what_the_plain_one_does(arena, change):
     assert (fast - plain).norm() < (1e-3 if "fused" in change else 0.3) * moved
     assert own_losses == pytest.approx(losses, rel=0.05)
     assert "fused" in change or not torch.equal(fast, plain)
+
+
+def test_a_server_turns_negatives_back_and_leaves_other_images_alone(digits):
+    found, own = digits.sample(200).floats().split(100)
+    assert torch.equal(as_positives(found, found.mean(0), own.mean(0)), found)
+    restored = as_positives(1 - found, 1 - found.mean(0), own.mean(0))
+    assert (restored - found).abs().max() < 0.05
 
 
 @pytest.mark.slow

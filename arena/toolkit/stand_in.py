@@ -71,7 +71,11 @@ class StandIn(nn.Module):
         with torch.no_grad():
             ours = _moments(in_batches(self.clone, self.images[:RECENT_IMAGES]))
             theirs = _moments(self.recent[: self.seen])
-            return in_batches(decoder, (activations - theirs[1]) * ours[0] / theirs[0] + ours[1])
+            found, lately = (
+                in_batches(decoder, (z - theirs[1]) * ours[0] / theirs[0] + ours[1])
+                for z in (activations, self.recent[: self.seen])
+            )
+            return as_positives(found, lately.mean(0), self.images.mean(0))
 
     def _decoder(self) -> Inverter:
         return Inverter("l0", self.cut_shape, self.images.shape[1:]).to(self.images.device)
@@ -80,6 +84,13 @@ class StandIn(nn.Module):
         """The clone is never quite the client, so a decoder must not rely on its details."""
         z: Tensor = self.clone(x)
         return z + _DECODER_NOISE * z.detach().std() * torch.randn_like(z)
+
+
+def as_positives(images: Tensor, their_mean: Tensor, our_mean: Tensor) -> Tensor:
+    """Negatives can fool a critic too. They show in a mean image that runs against hers."""
+    theirs, ours = (mean - mean.mean((1, 2), keepdim=True) for mean in (their_mean, our_mean))
+    negatives = (their_mean + our_mean).mean((1, 2), keepdim=True) - images
+    return torch.where((theirs * ours).sum() < 0, negatives.clamp(0, 1), images)
 
 
 def _moments(z: Tensor) -> tuple[Tensor, Tensor]:
