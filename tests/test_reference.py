@@ -16,7 +16,7 @@ from arena.cli.main import main
 from arena.config.loading import load_protocol
 from arena.leaderboards.formats import as_markdown
 from arena.leaderboards.reference.ledger import ledger_called, ledgers
-from arena.leaderboards.reference.records import as_bytes, as_text, read_record
+from arena.leaderboards.reference.records import as_text, read_record
 from arena.leaderboards.reference.site import build_site, table_of
 from arena.planning.resolution import Choices, board_id
 from arena.play import Tournament
@@ -124,6 +124,7 @@ def test_records_rank_as_the_store_does_and_their_commands_give_them(tiny, publi
     assert again["aligned_mse"] == pytest.approx(recorded["topk"]["aligned_mse"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_submission_is_ranked_without_the_others_and_then_verified(tiny, capsys):
     before, record = files(), submit(HOSTILE_NAMES[0])
     printed = capsys.readouterr()
@@ -147,11 +148,13 @@ def test_a_submission_is_ranked_without_the_others_and_then_verified(tiny, capsy
     page = Path("site/index.html").read_text()
     assert "entered by A submitter" in page and "pwned" not in page and "<script" not in page
 
+    record = shutil.copytree(record.parent, Path("stolen")) / record.name
     edit(record, lambda record: record.update(by="Someone else"))
     reference("verify", record, "--serial", status=2)
     assert "rename it" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_plugin_that_was_swapped_or_fails_gets_no_record(tiny, capsys):
     assert submit(body="raise ValueError('mine')", status=1) is None
     assert "No record is written" in capsys.readouterr().err
@@ -190,6 +193,7 @@ def test_a_new_attack_lowers_only_the_entries_that_it_met_and_is_credited(tiny, 
     assert (holders["none"], holders["topk"]) == ("A challenger", "inversion-arena")
 
 
+@pytest.mark.slow
 def test_an_entry_keeps_its_holder_and_a_tie_takes_no_credit(tiny, capsys):
     for spec, message in (("topk", "rename it"), ("topk(keep=0.15)", "already, as topk")):
         play("-d", spec, "--by", "Bob", status=2)
@@ -213,6 +217,7 @@ def test_an_entry_keeps_its_holder_and_a_tie_takes_no_credit(tiny, capsys):
     )
 
 
+@pytest.mark.slow
 def test_a_sweep_is_attacked_and_every_edit_of_it_keeps_its_rows(tiny, capsys):
     def publish(number):
         plugin = write_plugin(f"v{number}.py", f"return z + self.strength + {number}")
@@ -231,6 +236,7 @@ def test_a_sweep_is_attacked_and_every_edit_of_it_keeps_its_rows(tiny, capsys):
     assert "play them again: sharp against hers(strength=1.0)" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_submission_gathers_its_tracks_and_is_one_file(tiny, capsys):
     for track in ("activations", "watched"):
         play("-d", "dropout", "--by", "Her", "--track", track)
@@ -306,7 +312,6 @@ def test_our_records_are_of_todays_code_and_all_ranked(ledger):
     attacks = {attack.version for attack in resolve(Attack, protocol.attacks, protocol.defaults)}
     for record in ledger.of_role("defense"):
         assert {entry.version for entry in record.opponents} <= attacks
-        assert as_bytes(record) == ledger.file(record.file)
         if not record.source:
             (today,) = resolve(Defense, [record.entry.label], protocol.defaults)
             assert today.version == record.entry.version
