@@ -1,5 +1,6 @@
 """Starting a private Ray on loopback, or joining the user's cluster."""
 
+import gc
 import logging
 import os
 import secrets
@@ -77,7 +78,7 @@ def ray_session(address: str | None, data_bytes: int) -> Iterator[Session]:
             stack.callback(_stop_local, set(psutil.Process().children(recursive=True)))
             _start_local(scratch, data_bytes)
         else:
-            stack.callback(ray.shutdown)
+            stack.callback(_disconnect)
             try:
                 ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False)
             except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
@@ -127,12 +128,24 @@ def _start_local(scratch: Path, data_bytes: int) -> None:
         )
 
 
-def _stop_local(earlier: set[psutil.Process]) -> None:
+def _disconnect() -> None:
+    """If another thread collects one of Ray's handles during a shutdown, Ray ends the process."""
     import ray
 
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        gc.collect()
+        ray.shutdown()
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _stop_local(earlier: set[psutil.Process]) -> None:
     # Ray's agents outlive a shutdown by up to a minute unless they are ended too.
     started = set(psutil.Process().children(recursive=True)) - earlier
-    ray.shutdown()
+    _disconnect()
     for process in started:
         with suppress(psutil.Error):
             if "ray" in " ".join(process.cmdline()):
