@@ -17,13 +17,11 @@ from arena.exporting.frames import Results
 from arena.leaderboards.publishing import Publisher
 from arena.notices import notice
 from arena.planning.describing import describe
-from arena.planning.planner import Plan
+from arena.planning.planner import Contest, Plan
 from arena.planning.recording import Recorder
 from arena.planning.resolution import Choices, board_id, resolve_variants
 from arena.runners.job import Job
-from arena.runners.progress import Progress
 from arena.runners.ray_session import ray_session
-from arena.runners.schedule import Schedule
 from arena.runners.serial import run_serially
 from arena.stages.stage import AnyStage
 from arena.store.output import DEFAULT_OUT, Output, Played
@@ -79,7 +77,7 @@ class Tournament:
         ]
         self._announce(infos)
         output.volume.check_format(create=True)
-        progress, publisher = Progress(plan.open, lambda: plan.may_grow), Publisher(output)
+        publisher = Publisher(output)
         recorders = [
             Recorder(output, info, setting, plan, partial(publisher.log, info))
             for info, setting in zip(infos, plan.settings, strict=True)
@@ -90,28 +88,14 @@ class Tournament:
                 recorder.begin()
             output.remember([info.id for info in infos])
 
-        def settled(stage: AnyStage, error: str | None) -> list[AnyStage]:
-            replanned, added = plan.settle(stage, error)
-            progress.add(added)
-            progress.settled(stage, error, too_strong=bool(error) and plan.was_too_strong(stage))
+        def record(stage: AnyStage, replanned: list[Contest]) -> None:
             for recorder in recorders:
                 recorder.settled(stage, replanned)
-            return added
 
-        schedule = Schedule(plan.open, settled)
-        job = Job(
-            schedule=schedule,
-            splits={setting.splits.fingerprint: setting.splits for setting in plan.settings},
-            results=output.results,
-            resources=plan.setting.protocol.resources,
-            progress=progress,
-            begin=begin,
-            plugins=plan.plugins,
-            may_grow=plan.may_grow,
-        )
+        job = Job.of(plan, begin, record)
         with publisher:
-            with progress:
-                _run(job, address, serial or not schedule.open)
+            with job.progress:
+                _run(job, address, serial or not job.schedule.open)
             boards = [Played.read(output, info) for info in infos]
             publisher.finish(boards)
         failed, cached = plan.failed, plan.cached - plan.failed

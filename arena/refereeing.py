@@ -79,8 +79,9 @@ class Referee:
     @cached_property
     def _attacks(self) -> dict[str, list[str]]:
         """The protocol's own, by track. The first track alone gets all the seeds."""
-        listed = self._protocol.attacks
-        found = {t.name: [a for a in listed if self._track_of(a) == t.name] for t in TRACKS}
+        found: dict[str, list[str]] = {track.name: [] for track in TRACKS}
+        for attack in self._protocol.attacks:
+            found[self._track_of(attack)].append(attack)
         return {track: own for track, own in found.items() if own}
 
     def defend(self, defenses: Sequence[str], tracks: Sequence[str] = ()) -> list[Submission]:
@@ -234,11 +235,8 @@ class Referee:
 
 
 def _is_built_in(entry: Entry) -> bool:
-    known: dict[str, type] = registry.registered(Attack if entry.role == "attack" else Defense)
-    return all(
-        name in known and known[name].__module__.startswith("arena.")
-        for name in entry.family.split("+")
-    )
+    ours: dict[str, type] = registry.built_in(Attack if entry.role == "attack" else Defense)
+    return ours.keys() >= set(entry.family.split("+"))
 
 
 def _pictures(bout: Bout, name: str, with_controls: bool) -> Iterator[tuple[str, bytes]]:

@@ -17,6 +17,10 @@ from arena.store.sheets import Column
 COSTS = ("defense", "cut", "bytes_sent", "client_macs", "training_time")
 
 
+def column_names(typed: Sequence[str]) -> list[str]:
+    return [name for text in typed for name in text.replace(",", " ").split()]
+
+
 @dataclass(frozen=True)
 class Listing:
     boards: Sequence[Board]

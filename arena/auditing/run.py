@@ -29,10 +29,7 @@ from arena.notices import notice
 from arena.planning.planner import Plan
 from arena.plugins.importing import load_file
 from arena.runners.job import Job
-from arena.runners.progress import Progress
-from arena.runners.schedule import Schedule
 from arena.runners.serial import run_serially
-from arena.stages.stage import AnyStage
 from arena.store.atomic import replacing
 from arena.store.output import DEFAULT_OUT, Output
 
@@ -121,30 +118,14 @@ def audit(
 
 def _play(plan: Plan, output: Output) -> None:
     notice(forecast(plan) if plan.open else "Every stage is cached.")
-    progress = Progress(plan.open, lambda: plan.may_grow)
 
     def begin() -> None:
         output.volume.check_format(create=True)
         for name in (ROWS, REPORT):  # After an interruption they would pass for this audit's.
             (output.folder / name).unlink(missing_ok=True)
 
-    def settled(stage: AnyStage, error: str | None) -> list[AnyStage]:
-        _, added = plan.settle(stage, error)
-        progress.add(added)
-        progress.settled(stage, error, too_strong=bool(error) and plan.was_too_strong(stage))
-        return added
-
-    job = Job(
-        schedule=Schedule(plan.open, settled),
-        splits={setting.splits.fingerprint: setting.splits for setting in plan.settings},
-        results=output.results,
-        resources=plan.setting.protocol.resources,
-        progress=progress,
-        begin=begin,
-        plugins=plan.plugins,
-        may_grow=plan.may_grow,
-    )
-    with progress:
+    job = Job.of(plan, begin)
+    with job.progress:
         run_serially(job)
 
 

@@ -10,7 +10,7 @@ from arena.errors import require
 from arena.leaderboards import formats
 from arena.leaderboards.ranking import Board, boards_of
 from arena.leaderboards.selection import by_track, only, require_known
-from arena.leaderboards.tables import Listing
+from arena.leaderboards.tables import Listing, column_names
 from arena.leaderboards.threats import threat_boards, threat_table
 from arena.notices import notice
 from arena.store.output import Output, last_run
@@ -33,7 +33,7 @@ def main(arguments: Namespace) -> int:
     like = Listing(
         boards,
         matches=arguments.matches,
-        columns=[name for text in arguments.columns for name in text.replace(",", " ").split()],
+        columns=column_names(arguments.columns),
         attacks=arguments.attack,
         filtered=bool(arguments.defense),
         name_boards=arguments.all,

@@ -21,7 +21,7 @@ from arena.leaderboards.reference.records import read_record
 from arena.leaderboards.reference.site import INDEX, build_site, table_of
 from arena.leaderboards.selection import by_track
 from arena.leaderboards.shelf import write_files
-from arena.leaderboards.tables import Listing
+from arena.leaderboards.tables import Listing, column_names
 from arena.leaderboards.wording import one_line
 from arena.notices import examples, notice
 from arena.store.records import UNDEFENDED, BoardInfo
@@ -43,7 +43,7 @@ def _show(arguments: Namespace) -> int:
     ledger = ledger_called(arguments.name, arguments.records)
     require(bool(ledger.boards), f"{ledger.name} has not been played")
     boards = [board for track in by_track(ledger.boards, arguments.track) for board in track]
-    columns = [name for text in arguments.columns for name in text.replace(",", " ").split()]
+    columns = column_names(arguments.columns)
     boards = [b for b in boards if Listing([b], columns=columns).has_columns] or boards
     tables = [table_of(ledger, board, columns) for board in boards]
     formats.write(arguments.format, tables, Listing(boards[:1], columns=columns).rows())

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from arena.config.protocol import ResourcesSection
 from arena.data.splits import Splits
+from arena.planning.planner import Contest, Plan
 from arena.runners.progress import Progress
 from arena.runners.schedule import Schedule
 from arena.stages.execution import Request
-from arena.stages.stage import Kind
+from arena.stages.stage import AnyStage, Kind
 from arena.store.cache import StageCache
 
 # Two shapes only, because Tune reuses a worker only for an identical request.
@@ -29,6 +30,34 @@ class Job:
     plugins: Sequence[Any]
     """All that any stage may run, now or once the plan has grown."""
     may_grow: bool
+
+    @classmethod
+    def of(
+        cls,
+        plan: Plan,
+        begin: Callable[[], None],
+        on_settled: Callable[[AnyStage, list[Contest]], None] = lambda *_: None,
+    ) -> Self:
+        """`on_settled` hears of each stage that ends, and of the contests then planned anew."""
+        progress = Progress(plan.open, lambda: plan.may_grow)
+
+        def settled(stage: AnyStage, error: str | None) -> list[AnyStage]:
+            replanned, added = plan.settle(stage, error)
+            progress.add(added)
+            progress.settled(stage, error, too_strong=bool(error) and plan.was_too_strong(stage))
+            on_settled(stage, replanned)
+            return added
+
+        return cls(
+            schedule=Schedule(plan.open, settled),
+            splits={setting.splits.fingerprint: setting.splits for setting in plan.settings},
+            results=plan.cache,
+            resources=plan.setting.protocol.resources,
+            progress=progress,
+            begin=begin,
+            plugins=plan.plugins,
+            may_grow=plan.may_grow,
+        )
 
     def requests(self, has_gpu: bool) -> dict[Kind, Request]:
         """The request of each kind of stage that may still run."""
