@@ -9,7 +9,7 @@ from arena.leaderboards import wording
 from arena.leaderboards.pictures import arranged, mosaic, pictures_of, real_places
 from arena.leaderboards.ranking import Board
 from arena.store.cache import StageCache
-from arena.store.records import UNDEFENDED
+from arena.store.records import UNDEFENDED, Match
 from arena.store.sheets import Figure, Gallery
 
 MAX_PICTURED = 30
@@ -27,19 +27,27 @@ class Hung:
     left_out: int
 
 
-def galleries(board: Board, results: StageCache) -> Iterator[Hung]:
-    """The strongest attack's pictures for the first seed: the undefended model, then by rank."""
+def pictured(board: Board) -> Iterator[tuple[str, str, Match]]:
+    """Each ranked row's title, caption and deciding match: the undefended model, then by rank."""
     sheet = board.sheet
     ranked = [(s, row) for s, row in zip(board.standings, board.rows, strict=True) if row["rank"]]
-    ranked.sort(key=lambda pair: pair[0].name != UNDEFENDED)
-    shown = [(row, pictures_of(s.result.matches[0], results)) for s, row in ranked[:MAX_PICTURED]]
-    shown = [(row, pictures) for row, pictures in shown if pictures]
-    for gallery in sheet.galleries if shown else ():
-        figures = [(figure, shown[0][1]) for figure in gallery.once]
-        for row, pictures in shown:
-            attack = wording.attack_name(row["attack"], row["epoch"])
-            caption = f"{attack}, {wording.number(sheet.ranking, row[sheet.ranks_by])}"
-            figures.append((Figure(gallery.each, row["defense"], caption), pictures))
+    for standing, row in sorted(ranked, key=lambda pair: pair[0].name != UNDEFENDED):
+        attack = wording.attack_name(row["attack"], row["epoch"])
+        caption = f"{attack}, {wording.number(sheet.ranking, row[sheet.ranks_by])}"
+        yield row["defense"], caption, standing.result.matches[0]
+
+
+def galleries(board: Board, results: StageCache) -> Iterator[Hung]:
+    """The strongest attack's pictures for the first seed."""
+    ranked = list(pictured(board))
+    shown = [
+        (title, caption, pictures)
+        for title, caption, match in ranked[:MAX_PICTURED]
+        if (pictures := pictures_of(match, results))
+    ]
+    for gallery in board.sheet.galleries if shown else ():
+        figures = [(figure, shown[0][2]) for figure in gallery.once]
+        figures += [(Figure(gallery.each, title, caption), own) for title, caption, own in shown]
         drawn = [
             (figure, rows, real_places(pictures, figure.pictures))
             for figure, pictures in figures

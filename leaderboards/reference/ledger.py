@@ -155,13 +155,15 @@ class Ledger:
                 scores = match.scores | {"accuracy": home.scores["accuracy"]}
                 yield replace(match, scores=scores, search=home.search)
 
-    def origin(self, match: Match) -> tuple[Record, Run]:
-        return next(
-            (record, run)
+    @cached_property
+    def origins(self) -> dict[str, tuple[Record, Run]]:
+        """Where each result is recorded, by its match's slot."""
+        return {
+            match.slot: (record, run)
             for record in self.records
             for run in record.runs
-            if run.track == match.track and any(own.slot == match.slot for own in run.matches())
-        )
+            for match in run.matches()
+        }
 
     def unplayed(self, board: Board | None = None) -> list[str]:
         """The defenses of the protocol or the records that this track, or every track, lacks."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from arena.hashing import digest
 from arena.leaderboards import explaining, wording
+from arena.leaderboards.galleries import pictured
 from arena.leaderboards.pages import render
 from arena.leaderboards.pictures import data_uri
 from arena.leaderboards.ranking import Board
@@ -15,7 +16,6 @@ from arena.leaderboards.report import Files, section_of
 from arena.leaderboards.tables import Listing
 from arena.leaderboards.threats import threat_table
 from arena.notices import examples
-from arena.store.records import UNDEFENDED
 
 INDEX = "index.html"
 
@@ -35,7 +35,7 @@ def table_of(ledger: Ledger, board: Board, columns: Sequence[str] = ()) -> wordi
     table.headings.insert(place, "Attack by")
     table.numeric.insert(place, False)
     for standing, row, cells in zip(board.standings, board.rows, table.cells, strict=True):
-        holder = ledger.origin(standing.result.matches[0])[0] if row["rank"] else None
+        holder = ledger.origins[standing.result.matches[0].slot][0] if row["rank"] else None
         by = holder.by if holder and holder.entry.role == "attack" else MAINTAINERS
         cells.insert(place, by if holder else "")
     return table
@@ -48,11 +48,8 @@ def _pictures(ledger: Ledger, board: Board) -> Iterator[dict[str, Any]]:
         for gallery in sheet.galleries[:1]
         for number, figure in enumerate(gallery.once)
     ]
-    ranked = [(s, row) for s, row in zip(board.standings, board.rows, strict=True) if row["rank"]]
-    for standing, row in sorted(ranked, key=lambda pair: pair[0].name != UNDEFENDED):
-        caption = f"{row['attack']}, {wording.number(sheet.ranking, row[sheet.ranks_by])}"
-        run = ledger.origin(standing.result.matches[0])[1]
-        named.append((standing.name, caption, run.picture or ""))
+    for title, caption, match in pictured(board):
+        named.append((title, caption, ledger.origins[match.slot][1].picture or ""))
     for title, caption, name in named:
         if content := ledger.file(name):
             yield {"title": title, "caption": caption, "source": data_uri(content, "image/png")}
