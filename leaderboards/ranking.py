@@ -128,10 +128,10 @@ def _rank(info: BoardInfo, played: list[Standing], place: Sequence[str]) -> Boar
 
 
 def _ties(ordered: Sequence[Standing]) -> list[list[Standing]]:
-    """Each entry joins the group above it unless it can be told from that group's first."""
+    """Each entry joins the group above it unless it can be told from any of its members."""
     groups: list[list[Standing]] = []
     for standing in ordered:
-        if groups and not _tell_apart(groups[-1][0], standing):
+        if groups and not any(_tell_apart(member, standing) for member in groups[-1]):
             groups[-1].append(standing)
         else:
             groups.append([standing])

@@ -1,4 +1,6 @@
 from dataclasses import replace
+from itertools import combinations
+from statistics import fmean
 
 import pytest
 from hypothesis import given
@@ -120,6 +122,25 @@ def test_entries_that_are_too_close_but_fall_in_different_ranks_are_named():
     matches = [match(d, mse=e, seed=s) for d, own in errors.items() for s, e in enumerate(own)]
     assert ranks(matches) == {"a": 1, "wide": 1, "b": 3, "none": 4}
     assert any(line.endswith("cannot tell wide from b.") for line in notes(ranked(matches)[0]))
+
+
+def test_an_unsteady_entry_does_not_tie_two_that_differ():
+    errors = {"wide": [0.005, 0.014, 0.023], "a": [0.012, 0.013, 0.014], "b": [0.003, 0.004, 0.005]}
+    errors["none"] = [0.00010, 0.00011, 0.00012]
+    matches = [match(d, mse=e, seed=s) for d, own in errors.items() for s, e in enumerate(own)]
+    assert ranks(matches) == {"wide": 1, "a": 1, "b": 3, "none": 4}
+
+
+@given(tournaments())
+def test_no_two_entries_of_a_tie_can_be_told_apart(matches):
+    (played,) = ranked(matches)
+    ranked_errors = [
+        (row["rank"], standing.result.credited)
+        for standing, row in zip(played.standings, played.rows, strict=True)
+    ]
+    for (rank, a), (other, b) in combinations(ranked_errors, 2):
+        alike = fmean(a) == pytest.approx(fmean(b), rel=2e-4) or not seeds_tell_apart(a, b)
+        assert rank != other or alike
 
 
 samples = st.lists(st.integers(0, 50).map(float), min_size=2, max_size=6, unique=True)
