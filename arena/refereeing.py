@@ -230,6 +230,7 @@ class Referee:
             versions={name: machines[0][name] for name in ("arena", "python", "torch")},
             date=datetime.date.today().isoformat(),
             picture=picture,
+            as_undefended=_met_undefended(bout),
             **packed(bout.matches),
         )
 
@@ -237,6 +238,16 @@ class Referee:
 def _is_built_in(entry: Entry) -> bool:
     ours: dict[str, type] = registry.built_in(Attack if entry.role == "attack" else Defense)
     return ours.keys() >= set(entry.family.split("+"))
+
+
+def _met_undefended(bout: Bout) -> bool:
+    roster = bout.played.roster
+    plain = [
+        match.attack_stages
+        for match in roster.records.values()
+        if roster.label(match.defense) == UNDEFENDED
+    ]
+    return bout.defense.label != UNDEFENDED and all(m.attack_stages in plain for m in bout.matches)
 
 
 def _pictures(bout: Bout, name: str, with_controls: bool) -> Iterator[tuple[str, bytes]]:

@@ -16,7 +16,7 @@ from arena.cli.main import main
 from arena.config.loading import load_protocol
 from arena.leaderboards.formats import as_markdown
 from arena.leaderboards.reference.ledger import ledger_called, ledgers
-from arena.leaderboards.reference.records import as_text, read_record
+from arena.leaderboards.reference.records import as_bytes, as_text, read_record
 from arena.leaderboards.reference.site import build_site, table_of
 from arena.planning.resolution import Choices, board_id
 from arena.play import Tournament
@@ -170,6 +170,27 @@ def test_a_machine_on_which_the_undefended_model_differs_is_told(tiny, capsys):
     assert "Mismatch. none on the activations track: Aligned MSE" in capsys.readouterr().err
 
 
+def test_a_bypassed_entry_ties_with_no_defense_whichever_processor_played_it(tiny):
+    def on_another_processor(record):
+        for run in record["runs"]:
+            run["hardware"] = "another"
+            for scores in (run["shared"], *(result["scores"] for result in run["results"])):
+                if "aligned_mse" in scores:
+                    scores["aligned_mse"] *= 0.9
+
+    def scores():
+        boards = ledger_called("tiny", "records").boards
+        return [{row["defense"]: row["aligned_mse"] for row in one.rows} for one in boards]
+
+    acted, _ = scores()
+    edit(next(Path("records/tiny").glob("topk*.json")), on_another_processor)
+    activations, watched = scores()
+    assert activations["topk"] == pytest.approx(0.9 * acted["topk"])
+    assert watched["topk"] == watched["none"]
+    notes = table_of(ledger_called("tiny", "records"), board()).notes
+    assert any("2 kinds of processor" in note and "10%" in note for note in notes)
+
+
 def test_a_new_attack_lowers_only_the_entries_that_it_met_and_is_credited(tiny, capsys):
     before = rows()
     Path("sharp.py").write_text(SHARP)
@@ -316,6 +337,7 @@ def test_our_records_are_of_todays_code_and_all_ranked(ledger):
             (today,) = resolve(Defense, [record.entry.label], protocol.defaults)
             assert today.version == record.entry.version
     assert all(row["rank"] for board in ledger.boards for row in board.rows)
+    assert all(as_bytes(record) == ledger.file(record.file) for record in ledger.records)
     if not ledger.about.closed:
         setting = Tournament(ledger.protocol, {}, Choices(defenses=[]), "out").plan.setting
         assert board_id(setting) == ledger.info.id

@@ -8,6 +8,7 @@ from arena.hashing import digest
 from arena.store.sheets import Sheet, sheet_from
 
 UNDEFENDED = "none"
+Number = int | float  # Validated as a float alone, 8 channels would be read back as 8.0.
 Role = Literal["defense", "attack"]
 
 
@@ -76,7 +77,7 @@ class Entry:
 class Effort:
     """How far an attack's budget was doubled."""
 
-    budget: float
+    budget: Number
     doublings: int = 0
     last_gain: float | None = None
     """The share of the score that the last doubling took off, on the attacker's own images."""
@@ -87,7 +88,7 @@ class Effort:
 class Point:
     """One setting that a search tried, on validation images. Without figures, it diverged."""
 
-    parameters: dict[str, float]
+    parameters: dict[str, Number]
     accuracy: float | None
     score: float | None
 
@@ -98,7 +99,7 @@ class Search:
 
     guide: str
     """The track whose ranking score, under a cheap attack, its points have."""
-    chosen: dict[str, float]
+    chosen: dict[str, Number]
     budget: float
     points_lost: float | None
     """By validation accuracy."""

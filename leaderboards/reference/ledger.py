@@ -2,11 +2,11 @@
 
 import json
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ConfigDict, TypeAdapter, with_config
 
@@ -17,6 +17,7 @@ from arena.leaderboards.reference.records import Record, Run, as_bytes, as_text,
 from arena.leaderboards.shelf import write_files
 from arena.store.records import UNDEFENDED, BoardInfo, Match, info_from
 from arena.store.roster import Roster
+from arena.store.sheets import ROW_FIELDS
 
 OURS = Path(__file__).parent / "boards"
 ABOUT, INFO = "about.toml", "board.json"
@@ -50,6 +51,14 @@ class Submission:
         record = self.record.joined(read_record(path)) if path.exists() else self.record
         write_files({**self.files, path.name: as_bytes(record)}, folder)
         return path
+
+
+class Recorded(NamedTuple):
+    """A result, with the record and the run that its privacy scores come from."""
+
+    match: Match
+    record: Record
+    run: Run
 
 
 @dataclass(frozen=True)
@@ -143,27 +152,36 @@ class Ledger:
         entries += [record.entry for record in self.records]
         first_come = sorted(self.of_role("attack"), key=lambda r: min(run.date for run in r.runs))
         optional = [record.entry.version for record in first_come]
-        return rank_all(self.info, Roster(entries, self._matches()), optional=optional)
-
-    def _matches(self) -> Iterator[Match]:
-        own = [m for one in self.of_role("defense") for run in one.runs for m in run.matches()]
-        yield from own
-        priced = {(match.track, match.defense, match.seed): match for match in own}
-        for match in (m for one in self.of_role("attack") for r in one.runs for m in r.matches()):
-            # The price stays that of the defense's own record, whichever machine attacked it.
-            if home := priced.get((match.track, match.defense, match.seed)):
-                scores = match.scores | {"accuracy": home.scores["accuracy"]}
-                yield replace(match, scores=scores, search=home.search)
+        matches = [one.match for one in self.results.values()]
+        return rank_all(self.info, Roster(entries, matches), optional=optional)
 
     @cached_property
-    def origins(self) -> dict[str, tuple[Record, Run]]:
-        """Where each result is recorded, by its match's slot."""
-        return {
-            match.slot: (record, run)
+    def results(self) -> dict[str, Recorded]:
+        """By their matches' slots, with what they share taken from one machine's record."""
+        found = {
+            match.slot: Recorded(match, record, run)
             for record in self.records
             for run in record.runs
             for match in run.matches()
         }
+        prices = {
+            (match.track, match.defense, match.seed): match
+            for match, record, _ in found.values()
+            if record.entry.role == "defense"
+        }
+        plain = next((r.entry.version for r in self.records if r.entry.label == UNDEFENDED), "")
+        results = {}
+        for slot, (match, record, run) in found.items():
+            if not (home := prices.get((match.track, match.defense, match.seed))):
+                continue
+            # Else a processor's rounding would rank a defense that did nothing above none.
+            if run.as_undefended and (twin := found.get(replace(match, defense=plain).slot)):
+                leaked = {k: v for k, v in twin.match.scores.items() if k not in ROW_FIELDS}
+                match, record, run = replace(match, scores=match.scores | leaked), *twin[1:]
+            # The price stays that of the defense's own record, whichever machine attacked it.
+            scores = match.scores | {"accuracy": home.scores["accuracy"]}
+            results[slot] = Recorded(replace(match, scores=scores, search=home.search), record, run)
+        return results
 
     def unplayed(self, board: Board | None = None) -> list[str]:
         """The defenses of the protocol or the records that this track, or every track, lacks."""

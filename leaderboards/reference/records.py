@@ -44,6 +44,8 @@ class Run:
     """One for each seed, if the defense was tuned."""
     shared: Scores
     """The scores that all of its results have in common, such as the controls."""
+    as_undefended: bool = False
+    """Whether its attacks went around the whole defense, and so met the undefended model."""
     results: Annotated[list[Result], Field(min_length=1)]
 
     def matches(self) -> Iterator[Match]:

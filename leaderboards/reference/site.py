@@ -27,6 +27,13 @@ def control_picture(track: str, number: int) -> str:
 def table_of(ledger: Ledger, board: Board, columns: Sequence[str] = ()) -> wording.Table:
     """With who holds each row's best known attack, and what has not been played."""
     table = Listing([board], columns=columns).table()
+    track = board.sheet.name
+    machines = {one.run.hardware for one in ledger.results.values() if one.run.track == track}
+    if len(machines) > 1 and (tolerance := ledger.about.tolerance.get(track)):
+        table.notes.append(
+            f"These records come from {len(machines)} kinds of processor, between which a score "
+            f"may move by {tolerance:.0%}."
+        )
     if unplayed := ledger.unplayed(board):
         table.notes.append(f"Not played on this track: {examples(unplayed, len(unplayed))}.")
     if "Attack" not in table.headings:
@@ -35,7 +42,7 @@ def table_of(ledger: Ledger, board: Board, columns: Sequence[str] = ()) -> wordi
     table.headings.insert(place, "Attack by")
     table.numeric.insert(place, False)
     for standing, row, cells in zip(board.standings, board.rows, table.cells, strict=True):
-        holder = ledger.origins[standing.result.matches[0].slot][0] if row["rank"] else None
+        holder = ledger.results[standing.result.matches[0].slot].record if row["rank"] else None
         by = holder.by if holder and holder.entry.role == "attack" else MAINTAINERS
         cells.insert(place, by if holder else "")
     return table
@@ -49,7 +56,7 @@ def _pictures(ledger: Ledger, board: Board) -> Iterator[dict[str, Any]]:
         for number, figure in enumerate(gallery.once)
     ]
     for title, caption, match in pictured(board):
-        named.append((title, caption, ledger.origins[match.slot][1].picture or ""))
+        named.append((title, caption, ledger.results[match.slot].run.picture or ""))
     for title, caption, name in named:
         if content := ledger.file(name):
             yield {"title": title, "caption": caption, "source": data_uri(content, "image/png")}
