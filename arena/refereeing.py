@@ -19,7 +19,7 @@ from arena.errors import StageError, require, unknown
 from arena.leaderboards.commands import run_command
 from arena.leaderboards.pictures import arranged, as_png, pictures_of, real_places
 from arena.leaderboards.reference.ledger import MAINTAINERS, Ledger, Submission
-from arena.leaderboards.reference.records import Record, Run, packed, stem_of
+from arena.leaderboards.reference.records import Record, Run, leakage_of, packed, stem_of
 from arena.leaderboards.reference.site import control_picture
 from arena.leaderboards.standings import gather
 from arena.planning.resolution import Choices, board_id
@@ -241,13 +241,16 @@ def _is_built_in(entry: Entry) -> bool:
 
 
 def _met_undefended(bout: Bout) -> bool:
+    """By the scores, since a bypassed training may be another stage that gives the same."""
     roster = bout.played.roster
-    plain = [
-        match.attack_stages
+    plain = {
+        (match.attack, match.seed): leakage_of(match)
         for match in roster.records.values()
         if roster.label(match.defense) == UNDEFENDED
-    ]
-    return bout.defense.label != UNDEFENDED and all(m.attack_stages in plain for m in bout.matches)
+    }
+    return bout.defense.label != UNDEFENDED and all(
+        plain[match.attack, match.seed].items() <= match.scores.items() for match in bout.matches
+    )
 
 
 def _pictures(bout: Bout, name: str, with_controls: bool) -> Iterator[tuple[str, bytes]]:

@@ -13,11 +13,17 @@ from pydantic import ConfigDict, TypeAdapter, with_config
 from arena.config.loading import load_protocol, preset_names
 from arena.errors import InputError, require, unknown
 from arena.leaderboards.ranking import Board, rank_all
-from arena.leaderboards.reference.records import Record, Run, as_bytes, as_text, read_record
+from arena.leaderboards.reference.records import (
+    Record,
+    Run,
+    as_bytes,
+    as_text,
+    leakage_of,
+    read_record,
+)
 from arena.leaderboards.shelf import write_files
 from arena.store.records import UNDEFENDED, BoardInfo, Match, info_from
 from arena.store.roster import Roster
-from arena.store.sheets import ROW_FIELDS
 
 OURS = Path(__file__).parent / "boards"
 ABOUT, INFO = "about.toml", "board.json"
@@ -176,8 +182,8 @@ class Ledger:
                 continue
             # Else a processor's rounding would rank a defense that did nothing above none.
             if run.as_undefended and (twin := found.get(replace(match, defense=plain).slot)):
-                leaked = {k: v for k, v in twin.match.scores.items() if k not in ROW_FIELDS}
-                match, record, run = replace(match, scores=match.scores | leaked), *twin[1:]
+                match = replace(match, scores=match.scores | leakage_of(twin.match))
+                record, run = twin.record, twin.run
             # The price stays that of the defense's own record, whichever machine attacked it.
             scores = match.scores | {"accuracy": home.scores["accuracy"]}
             results[slot] = Recorded(replace(match, scores=scores, search=home.search), record, run)

@@ -12,6 +12,7 @@ from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 from arena.errors import InputError, require
 from arena.hashing import digest
 from arena.store.records import Effort, Entry, Match, Search
+from arena.store.sheets import ROW_FIELDS
 
 MAX_BYTES = 2**20
 Scores = dict[str, int | FiniteFloat | None]
@@ -90,6 +91,11 @@ def stem_of(entry: Entry) -> str:
     """The same for every version under one label, so a new record takes the old one's place."""
     family = re.sub(r"[^\w+]+", "_", entry.family, flags=re.ASCII).lstrip("+")[:60]
     return f"{family or 'entry'}-{digest(entry.role, entry.label)[:6]}"
+
+
+def leakage_of(match: Match) -> Scores:
+    """Its scores without the defense's accuracy and costs."""
+    return {name: value for name, value in match.scores.items() if name not in ROW_FIELDS}
 
 
 def packed(matches: Sequence[Match]) -> dict[str, Any]:
