@@ -12,21 +12,21 @@ from typing import Any
 
 import torch
 
-from arena.config.studies import read_variants
-from arena.contracts.attack import Attack
-from arena.contracts.defense import Defense
+from arena.api.attack import Attack
+from arena.api.defense import Defense
+from arena.engine.planning.resolution import Choices, board_id
+from arena.engine.protocol.studies import read_variants
+from arena.engine.tournament import Tournament
 from arena.errors import StageError, require, unknown
-from arena.leaderboards.commands import run_command
-from arena.leaderboards.pictures import arranged, as_png, pictures_of, real_places
+from arena.leaderboards.pages.pictures import arranged, as_png, pictures_of, real_places
 from arena.leaderboards.reference.ledger import MAINTAINERS, Ledger, Submission
 from arena.leaderboards.reference.records import Record, Run, leakage_of, packed, stem_of
 from arena.leaderboards.reference.site import control_picture
-from arena.leaderboards.standings import gather
-from arena.planning.resolution import Choices, board_id
-from arena.play import Tournament
 from arena.plugins import registry
 from arena.plugins.entrants import Entrant, resolve
 from arena.plugins.importing import load_file, sources_of
+from arena.ranking.commands import run_command
+from arena.ranking.standings import gather
 from arena.store.output import Played
 from arena.store.records import UNDEFENDED, BoardInfo, Entry, Match, Search
 from arena.store.roster import Roster

@@ -10,7 +10,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from arena.leaderboards.drawing import COLOURS, MARKERS
+from arena.leaderboards.pages.drawing import COLOURS, MARKERS
 
 
 def main() -> None:

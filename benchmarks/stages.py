@@ -11,7 +11,8 @@ from tempfile import TemporaryDirectory
 
 PLUGINS = """
 from dataclasses import dataclass
-from arena import Attack, register
+from arena import Attack
+from arena import register
 
 @register("trivial")
 @dataclass

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from arena import ActivationView, Attack, Context
-from arena.config.values import parse_override
+from arena.engine.planning.resolution import Choices
+from arena.engine.protocol.values import parse_override
+from arena.engine.stages.execution import Request, execute
+from arena.engine.stages.stage import Workbench, lineage
+from arena.engine.tournament import Tournament
 from arena.errors import StageError
-from arena.planning.resolution import Choices
-from arena.play import Tournament
 from arena.seeding import stream
-from arena.stages.execution import Request, execute
-from arena.stages.stage import Workbench, lineage
 from arena.toolkit import mse
 
 

@@ -1,1 +1,1 @@
-"""Ranking matches, and showing the ranks in the terminal, in files and in MLflow."""
+"""Showing ranked boards in the terminal, in pages and in MLflow."""

@@ -9,14 +9,14 @@ from typing import Self
 from filelock import FileLock
 
 from arena.hashing import digest
-from arena.leaderboards.board_runs import BoardRuns
-from arena.leaderboards.database import DATABASE
-from arena.leaderboards.match_runs import MatchRuns
-from arena.leaderboards.ranking import rank_all
-from arena.leaderboards.report import build_report, edition
-from arena.leaderboards.shelf import save_reports, saved_report
-from arena.leaderboards.tracking import Tracking
+from arena.leaderboards.mlflow.board_runs import BoardRuns
+from arena.leaderboards.mlflow.database import DATABASE
+from arena.leaderboards.mlflow.match_runs import MatchRuns
+from arena.leaderboards.mlflow.tracking import Tracking
+from arena.leaderboards.pages.report import build_report, edition
+from arena.leaderboards.pages.shelf import save_reports, saved_report
 from arena.notices import notice, without_passwords
+from arena.ranking.boards import rank_all
 from arena.store.output import Output, Played
 from arena.store.records import BoardInfo, Match
 from arena.store.roster import Roster

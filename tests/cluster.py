@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from ray.cluster_utils import Cluster
 
-from arena.runners.ray_session import environment
+from arena.engine.runners.ray_session import environment
 
 
 def main():

@@ -4,9 +4,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from arena import play as play_module
 from arena.data.collection import Geometry
 from arena.data.reading import Reader
+from arena.engine import tournament as play_module
 from arena.offline import silence_mlflow, silence_ray
 from arena.plugins import registry
 from support import Arena, SilentPublisher

@@ -15,11 +15,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from arena.leaderboards.ranking import boards_of, rank_all
-from arena.leaderboards.tracking import Tracking
-from arena.planning.resolution import Choices
-from arena.play import Tournament
-from arena.stages.stage import Workbench
+from arena.engine.planning.resolution import Choices
+from arena.engine.stages.stage import Workbench
+from arena.engine.tournament import Tournament
+from arena.leaderboards.mlflow.tracking import Tracking
+from arena.ranking.boards import boards_of, rank_all
 from arena.store.records import BoardInfo, Entry, Match
 from arena.store.roster import Roster
 from arena.tracks.activations import sheet as activation_sheet

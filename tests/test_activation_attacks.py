@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from arena import ActivationView, Attack, Context, Defense, PriorView, SplitModel
-from arena import play as play_module
 from arena.attacks.gan_prior import GanPrior
 from arena.attacks.inverters import L0
 from arena.attacks.linear import Linear, ridges
 from arena.attacks.optimize import Optimize
+from arena.engine import tournament as play_module
 from arena.models.small import Small
 from arena.toolkit import Inverter, Prior, mse
 from arena.tracks.activations.attempt import Attempt

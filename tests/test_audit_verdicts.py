@@ -18,10 +18,10 @@ from test_audit_models import Apply, Net, chain
 from torch import nn
 
 from arena import Attack, Defense, InputError, LinkageView, audit, check, register
+from arena.api.images import Images
 from arena.auditing.likeness import SCORES
 from arena.auditing.severity import grade_of
 from arena.cli.main import main
-from arena.contracts.images import Images
 from arena.scoring.reconstructions import control_scores, measure
 from arena.store.output import Output
 

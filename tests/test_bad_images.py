@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from arena import InputError
-from arena.config.data import load_splits
-from arena.config.protocol import Protocol
 from arena.data.collection import Geometry
 from arena.data.reading import Reader
 from arena.data.walking import FORMATS
+from arena.engine.protocol.data import load_splits
+from arena.engine.protocol.schema import Protocol
 
 EXAMPLES = 150
 TYPES = ["uint8", "uint16", ">u2", "int64", "float16", "float64", "bool", "complex64", "U3", "S3"]

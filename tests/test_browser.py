@@ -9,8 +9,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from arena import tournament
 from arena.cli.main import main
+from arena.leaderboards.pages.report import build_report
 from arena.leaderboards.reference.ledger import ledgers
-from arena.leaderboards.report import build_report
 from arena.plugins import registry
 from support import (
     ARENA,

@@ -9,8 +9,8 @@ from arena import Context, Images, InputError, LabelView
 from arena.attacks import brepmi, kedmi, plgmi
 from arena.attacks.lomma import Lomma, logit_loss
 from arena.attacks.multi_target import MultiTarget
+from arena.engine.stages.stage import Workbench
 from arena.scoring.classes import Judge, reference_of
-from arena.stages.stage import Workbench
 from arena.toolkit import Discriminator, Generator, Prior, cross_entropy_loss, search_points
 from arena.toolkit.gan import critic_loss
 from arena.training.deployment import label_oracle

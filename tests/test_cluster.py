@@ -27,7 +27,8 @@ PLUGIN = """
 import os, time
 from dataclasses import dataclass
 from pathlib import Path
-from arena import Defense, register
+from arena import Defense
+from arena import register
 import fake_device, sibling, torch
 
 if "NODE" in os.environ:

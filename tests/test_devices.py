@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from arena import Context
-from arena.config.loading import load_protocol
+from arena.engine.protocol.loading import load_protocol
+from arena.engine.stages.stage import Workbench
 from arena.seeding import stream
-from arena.stages.stage import Workbench
 from arena.store.codec import pack
 from fake_device import ELSEWHERE, FakeDevice
 from support import last_lineup, write_plugin

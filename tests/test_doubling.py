@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from arena import Attack, Defense, InputError, require
-from arena.leaderboards.ranking import boards_of
-from arena.leaderboards.tables import board_table
+from arena.leaderboards.tables.listing import board_table
+from arena.ranking.boards import boards_of
 from support import matches_of, rows
 
 

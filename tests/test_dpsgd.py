@@ -10,14 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arena import Defense, Images, InputError
-from arena.config.loading import load_protocol
 from arena.defenses import dpsgd
-from arena.leaderboards.formats import as_latex
-from arena.leaderboards.ranking import boards_of
-from arena.leaderboards.tables import board_table
+from arena.engine.protocol.loading import load_protocol
+from arena.leaderboards.tables.formats import as_latex
+from arena.leaderboards.tables.listing import board_table
 from arena.models.mobilenet import MobileNetV2
 from arena.models.small import Small
 from arena.models.vgg import Vgg16
+from arena.ranking.boards import boards_of
 from arena.training.recipe import Blueprint, defense_context
 from arena.training.shards import poisson_batches
 from support import rows, trained

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from arena import Attack, ClassView, Defense
-from arena import play as play_module
+from arena.engine import tournament as play_module
 from arena.plugins.registry import built_in
 from support import AUDITS_ONLY, Arena, SilentPublisher, matches_of, played_in, ranked
 

@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 
 from arena import Defense, InputError, check, register, results, tournament
 from arena.cli.main import main
-from arena.planning.resolution import Choices
-from arena.play import Tournament
+from arena.engine.planning.resolution import Choices
+from arena.engine.tournament import Tournament
 from support import ROOT, rows, write_plugin
 
 FILES = {"model.pt2", "client.pt2", "server.pt2", "model.safetensors"}

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import pytest
 
 from arena import Defense
-from arena import play as play_module
-from arena.leaderboards.pictures import pictures_of
+from arena.engine import tournament as play_module
+from arena.leaderboards.pages.pictures import pictures_of
 from support import ROOT, Arena, SilentPublisher, matches_of, rows
 
 BRIEF = {

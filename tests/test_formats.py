@@ -6,9 +6,9 @@ from html.parser import HTMLParser
 import pytest
 from markdown_it import MarkdownIt
 
-from arena.leaderboards import formats
-from arena.leaderboards.report import build_report
-from arena.leaderboards.tables import Listing, board_table
+from arena.leaderboards.pages.report import build_report
+from arena.leaderboards.tables import formats
+from arena.leaderboards.tables.listing import Listing, board_table
 from support import HOSTILE_NAMES, info, match, ranked
 
 

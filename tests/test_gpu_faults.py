@@ -9,8 +9,8 @@ from test_devices import fused_anywhere  # noqa: F401
 
 from arena import Context, Defense
 from arena.doctor import report, trials
+from arena.engine.stages.execution import Request, execute
 from arena.seeding import stream
-from arena.stages.execution import Request, execute
 from arena.toolkit import Prior, search_points
 from arena.training.devices import is_out_of_memory
 from arena.training.federated import Federation

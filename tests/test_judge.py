@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from arena.contracts.model import SplitModel
-from arena.contracts.views import Target
+from arena.api.model import SplitModel
+from arena.api.views import Target
 from arena.models.small import Small
 from arena.scoring.classes import Judge, among_real, reference_of
 from arena.seeding import stream

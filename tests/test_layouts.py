@@ -9,10 +9,10 @@ import pytest
 from PIL import Image, features
 
 from arena import InputError
-from arena.config.data import load_splits
-from arena.config.protocol import Protocol
 from arena.data.collection import Geometry
 from arena.data.reading import Reader
+from arena.engine.protocol.data import load_splits
+from arena.engine.protocol.schema import Protocol
 
 
 def make(*folders, each=2, suffix=".png"):

@@ -11,10 +11,10 @@ import torch
 
 from arena import Attack, Defense, InputError
 from arena.attacks.inverters import L0
+from arena.engine.runners import allotment
+from arena.engine.runners.ray_session import _start_local
 from arena.plugins import registry
 from arena.plugins.entrants import resolve
-from arena.runners import allotment
-from arena.runners.ray_session import _start_local
 from support import cli
 
 BILLION = 10**9
@@ -76,7 +76,7 @@ def test_objects_are_bounded_too_but_not_numbers_that_are_unused_or_the_users_ow
 def test_a_huge_batch_is_refused_only_if_it_cannot_fit(arena, monkeypatch):
     settings = {"training__batch_size": 10**6, "training__clients": 1}
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr("arena.runners.batches.MEASURED_FROM", 2)
+    monkeypatch.setattr("arena.engine.runners.batches.MEASURED_FROM", 2)
     with monkeypatch.context() as small:
         small.setattr(allotment, "memory", lambda: 10**5 - psutil.swap_memory().total)
         with pytest.raises(InputError, match=r"training\.batch_size = 1000000.*limit is below"):

@@ -7,13 +7,14 @@ import pytest
 
 from arena import InputError, Score, check, results
 from arena.cli.main import main
-from arena.leaderboards.ranking import boards_of
-from arena.leaderboards.report import build_report
+from arena.leaderboards.pages.report import build_report
+from arena.ranking.boards import boards_of
 from support import ROOT, matches_of, require_weights, rows
 
 SCORE = '''
 from dataclasses import dataclass
-from arena import Score, register
+from arena import Score
+from arena import register
 
 @register("overlap")
 @dataclass

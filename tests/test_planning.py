@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from arena import ActivationView, Attack, ClassView, LabelView, PriorView
-from arena.leaderboards.ranking import boards_of
-from arena.leaderboards.report import build_report
-from arena.leaderboards.tables import board_table
-from arena.runners.schedule import Schedule
-from arena.stages.graph import Pairing
-from arena.stages.release import Release
-from arena.stages.stage import Stage, Verdict
+from arena.engine.runners.schedule import Schedule
+from arena.engine.stages.graph import Pairing
+from arena.engine.stages.release import Release
+from arena.engine.stages.stage import Stage, Verdict
+from arena.leaderboards.pages.report import build_report
+from arena.leaderboards.tables.listing import board_table
+from arena.ranking.boards import boards_of
 from arena.store.sheets import Column, Note, Sheet
 from arena.tracks.catalogue import TRACKS, view_of
 from arena.tracks.track import Track

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from arena import Attack, Defense
-from arena.config.loading import load_protocol, preset_names
 from arena.data.named import CelebA, FromTorchvision
-from arena.leaderboards.ranking import boards_of
+from arena.engine.protocol.loading import load_protocol, preset_names
 from arena.leaderboards.reference.ledger import ledgers
 from arena.plugins.registry import registered
+from arena.ranking.boards import boards_of
 from support import AUDITS_ONLY, Arena, SilentPublisher, require_weights, rows
 
 DOWNLOADING, RESNET = "kedmi-cifar10-timm", "timm/resnet18.a1_in1k"
@@ -28,7 +28,7 @@ def stand_ins(monkeypatch):
 
     monkeypatch.setattr(FromTorchvision, "load", load)
     monkeypatch.setattr(CelebA, "load", load)
-    monkeypatch.setattr("arena.play.Publisher", SilentPublisher)
+    monkeypatch.setattr("arena.engine.tournament.Publisher", SilentPublisher)
 
 
 @pytest.mark.parametrize("preset", [name for name in preset_names() if name != DOWNLOADING])

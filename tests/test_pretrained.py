@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 from arena import InputError, Model
+from arena.api.model import SplitModel
 from arena.cli.main import main
-from arena.contracts.model import SplitModel
 from arena.errors import StageError
 from arena.models import pretrained
 from arena.models.pretrained import architecture_of, whole_network

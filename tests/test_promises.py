@@ -61,7 +61,7 @@ def test_all_that_was_exported_still_is():
 
 
 def test_her_program_runs_as_it_is(monkeypatch, capsys):
-    monkeypatch.setattr("arena.play.Publisher", SilentPublisher)
+    monkeypatch.setattr("arena.engine.tournament.Publisher", SilentPublisher)
     monkeypatch.setattr(sys, "argv", ["program.py", "out"])
     runpy.run_path(str(RELEASE / "program.py"), run_name="__main__")
     assert capsys.readouterr().err.count(" 0 failed") == 1
@@ -84,7 +84,7 @@ def test_a_new_run_joins_an_old_board_deletes_nothing_and_makes_nothing_stale(ca
 
 
 def test_an_edit_after_the_upgrade_makes_the_old_rows_stale(monkeypatch):
-    monkeypatch.setattr("arena.play.Publisher", SilentPublisher)
+    monkeypatch.setattr("arena.engine.tournament.Publisher", SilentPublisher)
     unpack(RELEASE)
     Path("hers.py").write_text(Path("hers.py").read_text().replace("z + self", "z - self"))
     board = play(defenses=["jitter(strength=3)"], attacks=["linear"]).set_index("defense")

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from arena import Defense, InputError
 from arena.cli.main import main
-from arena.config.loading import load_protocol
-from arena.config.values import parse_override
 from arena.defenses.laplace import Laplace
 from arena.defenses.topk import TopK
+from arena.engine.protocol.loading import load_protocol
+from arena.engine.protocol.values import parse_override
 from arena.plugins.entrants import resolve
 
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from arena.leaderboards.statistics import half_width, seeds_tell_apart
-from arena.leaderboards.wording import notes
+from arena.leaderboards.tables.wording import notes
+from arena.ranking.statistics import half_width, seeds_tell_apart
 from support import match, ranked
 
 

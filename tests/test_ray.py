@@ -30,7 +30,8 @@ WATCHED = """
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from arena import Defense, register
+from arena import Defense
+from arena import register
 
 HERE = Path(__file__).parent
 
@@ -52,7 +53,8 @@ from dataclasses import dataclass
 from pathlib import Path
 import torch
 import fake_device
-from arena import Defense, register
+from arena import Defense
+from arena import register
 
 GPU = fake_device.FakeDevice()
 fake_device.pretend_cuda(GPU, torch.device("cpu"))

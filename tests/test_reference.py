@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 
 from arena import Attack, Defense, InputError
 from arena.cli.main import main
-from arena.config.loading import load_protocol
-from arena.leaderboards.formats import as_markdown
+from arena.engine.planning.resolution import Choices, board_id
+from arena.engine.protocol.loading import load_protocol
+from arena.engine.tournament import Tournament
 from arena.leaderboards.reference.ledger import ledger_called, ledgers
 from arena.leaderboards.reference.records import as_bytes, as_text, read_record
 from arena.leaderboards.reference.site import build_site, table_of
-from arena.planning.resolution import Choices, board_id
-from arena.play import Tournament
+from arena.leaderboards.tables.formats import as_markdown
 from arena.plugins import registry
 from arena.plugins.entrants import resolve
 from support import (
@@ -68,7 +68,7 @@ def files():
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
     with chdir(folder := tmp_path_factory.mktemp("maintainer")), pytest.MonkeyPatch.context() as m:
-        m.setattr("arena.play.Publisher", SilentPublisher)
+        m.setattr("arena.engine.tournament.Publisher", SilentPublisher)
         tiny_reference()
         play("-d", TUNED, "-d", "topk", "--track", "activations", "--publish")
         play("-d", "topk", "--track", "watched", "--publish")
@@ -78,7 +78,7 @@ def published(tmp_path_factory):
 @pytest.fixture
 def tiny(published, monkeypatch):
     """The records alone, as a clone has them."""
-    monkeypatch.setattr("arena.play.Publisher", SilentPublisher)
+    monkeypatch.setattr("arena.engine.tournament.Publisher", SilentPublisher)
     return shutil.copytree(published / "records", "records")
 
 

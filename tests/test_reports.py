@@ -13,11 +13,11 @@ import pytest
 from arena import results
 from arena.cli.main import main
 from arena.defenses.laplace import Laplace
-from arena.leaderboards import explaining
-from arena.leaderboards.formats import as_latex
-from arena.leaderboards.ranking import boards_of
-from arena.leaderboards.report import build_report
-from arena.leaderboards.tables import COSTS, Listing, board_table
+from arena.leaderboards.pages.report import build_report
+from arena.leaderboards.tables import explaining
+from arena.leaderboards.tables.formats import as_latex
+from arena.leaderboards.tables.listing import COSTS, Listing, board_table
+from arena.ranking.boards import boards_of
 from support import HOSTILE_NAMES, match, program, ranked
 
 

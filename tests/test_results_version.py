@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from arena import play
-from arena.stages.stage import RESULT_VERSION, Workbench
+from arena.engine import tournament as play
+from arena.engine.stages.stage import RESULT_VERSION, Workbench
 from support import Arena, SilentPublisher, matches_of
 
 RECORD = Path(__file__).parent / "fixtures" / "results.json"
@@ -44,7 +44,7 @@ def test_results_are_those_recorded_for_this_version(arena):
     recorded = json.loads(RECORD.read_text())
     assert recorded["version"] == RESULT_VERSION, f"record the new figures: python {__file__}"
     assert figures(arena.out) == pytest.approx(recorded["figures"], rel=TOLERANCE), (
-        "Results have changed. If that is meant, raise RESULT_VERSION in arena/stages/stage.py"
+        "Results have changed. If that is meant, raise RESULT_VERSION"
     )
 
 

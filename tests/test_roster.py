@@ -15,15 +15,16 @@ import arena as public
 from arena import Attack, Defense, check, results
 from arena.attacks.inverters import L0
 from arena.cli.main import main
-from arena.leaderboards.ranking import boards_of
-from arena.leaderboards.wording import notes
+from arena.leaderboards.tables.wording import notes
 from arena.plugins.identity import identify
+from arena.ranking.boards import boards_of
 from support import SilentPublisher, matches_of, rows, write_plugin
 
 NOISE = "return z + self.strength * torch.randn_like(z)"
 ATTACK = """
 from dataclasses import dataclass
-from arena import Attack, register
+from arena import Attack
+from arena import register
 
 @register("guess")
 @dataclass
@@ -42,7 +43,7 @@ def statuses(summary):
 @pytest.fixture
 def run(monkeypatch):
     """`arena run` on the default data, so that the commands on its boards can be followed."""
-    monkeypatch.setattr("arena.play.Publisher", SilentPublisher)
+    monkeypatch.setattr("arena.engine.tournament.Publisher", SilentPublisher)
 
     def play(*words):
         assert main([*words, "--serial"]) == 0

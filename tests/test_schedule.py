@@ -1,4 +1,4 @@
-from arena.runners.schedule import Schedule
+from arena.engine.runners.schedule import Schedule
 
 
 def order(stages, failing=None):

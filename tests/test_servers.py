@@ -12,10 +12,10 @@ from arena import Attack, Defense, Forger, ForgeView, InputError, Turn, Watcher,
 from arena.attacks.fora import mmd
 from arena.cli.main import main
 from arena.defenses.splitout import outlier_factor
-from arena.leaderboards.ranking import boards_of
-from arena.leaderboards.report import build_report
-from arena.leaderboards.wording import notes
-from arena.stages.stage import Workbench
+from arena.engine.stages.stage import Workbench
+from arena.leaderboards.pages.report import build_report
+from arena.leaderboards.tables.wording import notes
+from arena.ranking.boards import boards_of
 from arena.toolkit.stand_in import as_positives
 from support import last_lineup, matches_of, rows, trained
 

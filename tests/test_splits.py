@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from arena import Images, InputError
-from arena.config.data import load_splits
-from arena.config.protocol import Protocol
 from arena.data import decoding, pixels, room
 from arena.data.collection import Collection
 from arena.data.splits import divide, image_hashes
+from arena.engine.protocol.data import load_splits
+from arena.engine.protocol.schema import Protocol
 from support import rows
 
 

@@ -13,14 +13,14 @@ from torch import nn
 
 from arena import Defense, InputError, Model, register, results
 from arena.cli.main import main
-from arena.config.studies import read_variants
-from arena.config.values import parse_override
-from arena.leaderboards import wording
-from arena.leaderboards.formats import as_markdown
-from arena.leaderboards.ranking import boards_of
-from arena.leaderboards.shelf import save_reports
-from arena.leaderboards.studies import series
-from arena.leaderboards.tables import board_table
+from arena.engine.protocol.studies import read_variants
+from arena.engine.protocol.values import parse_override
+from arena.leaderboards.pages.shelf import save_reports
+from arena.leaderboards.tables import wording
+from arena.leaderboards.tables.formats import as_markdown
+from arena.leaderboards.tables.listing import board_table
+from arena.ranking.boards import boards_of
+from arena.ranking.studies import series
 from support import info, match, ranked, rows
 
 

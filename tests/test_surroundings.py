@@ -54,7 +54,7 @@ def test_foreign_files_are_neither_read_nor_pruned(arena, monkeypatch):
     # A sync tool may keep a copy of each match from before it was played.
     tournament = arena.prepare(["topk"])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("arena.runners.serial.execute", interrupt)
+        patch.setattr("arena.engine.runners.serial.execute", interrupt)
         tournament.play(serial=True)
     early = {path: path.read_bytes() for path in files(store)}
     expected, sizes = rows(arena.play(["topk"])), upkeep.sizes(tournament.output)

@@ -8,9 +8,9 @@ import pytest
 
 from arena import tournament
 from arena.cli.main import main
-from arena.leaderboards import database
-from arena.leaderboards.server import claim_port, serving
-from arena.leaderboards.tracking import Tracking
+from arena.leaderboards.mlflow import database
+from arena.leaderboards.mlflow.server import claim_port, serving
+from arena.leaderboards.mlflow.tracking import Tracking
 from support import HOSTILE_NAMES, Logged, write_plugin
 
 

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from arena import Defense, InputError, register, require, results
 from arena.cli.main import main
-from arena.leaderboards.ranking import boards_of
-from arena.leaderboards.report import build_report
-from arena.leaderboards.tables import board_table
+from arena.leaderboards.pages.report import build_report
+from arena.leaderboards.tables.listing import board_table
 from arena.plugins.entrants import resolve, with_values
 from arena.plugins.ranges import Range, declared
 from arena.plugins.registry import built_in
+from arena.ranking.boards import boards_of
 from arena.store.records import Search
 from arena.tracks.activations.tryout import Tryout
 from arena.tracks.track import Tried
@@ -195,7 +195,7 @@ def test_a_strength_that_shapes_training_needs_about_six_trainings(arena, monkey
 
 
 def test_tune_searches_every_listed_strength_and_names_what_has_none(dial, monkeypatch, capsys):
-    monkeypatch.setattr("arena.play.Publisher", SilentPublisher)
+    monkeypatch.setattr("arena.engine.tournament.Publisher", SilentPublisher)
     register("plain")(dataclass(type("Plain", (Defense,), {"release": lambda s, z, x: z})))
     run = ["run", "smoke", "-a", "linear", "-d", "dial(a=[1, 2], b=2)", "-d", "plain", "--tune"]
     assert main([*run, "--dry-run"]) == 0

@@ -15,7 +15,7 @@ from arena import (
     Preparation,
     audit,
 )
-from arena.stages.stage import Workbench
+from arena.engine.stages.stage import Workbench
 from support import last_lineup, last_release, matches_of, rows
 
 

@@ -4,15 +4,20 @@ from collections.abc import Sequence
 
 import torch
 
+from arena.api.attack import Attack
+from arena.api.defense import Defense
 from arena.attacks.optimize import Optimize
 from arena.auditing.cuts import Cut, control_cut
 from arena.auditing.track import AuditGraph, AuditSetting, AuditTrack
-from arena.config.protocol import ActivationsSection, Protocol, RequestSection, ResourcesSection
-from arena.contracts.attack import Attack
-from arena.contracts.defense import Defense
 from arena.data.splits import Splits
+from arena.engine.planning.planner import Contest
+from arena.engine.protocol.schema import (
+    ActivationsSection,
+    Protocol,
+    RequestSection,
+    ResourcesSection,
+)
 from arena.errors import require
-from arena.planning.planner import Contest
 from arena.plugins.entrants import Entrant
 
 

@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from arena.api.model import Model, SplitModel
 from arena.auditing.layouts import Layout, find_layout
 from arena.auditing.memo import Function
 from arena.auditing.outputs import as_floats, image_axis
 from arena.auditing.subject import Subject, tensor_hash
 from arena.auditing.utility import Clues, Reading
-from arena.contracts.model import Model, SplitModel
 from arena.errors import InputError, explain, require, unknown
 from arena.hashing import digest
 from arena.seeding import generator, stream
@@ -89,7 +89,12 @@ def control_cut(probe: Tensor) -> Cut:
 
 
 def cut_at(
-    subject: Subject, name: str, classes: int = 0, attributes: int = 0, prefix: str = ""
+    subject: Subject,
+    name: str,
+    classes: int = 0,
+    attributes: int = 0,
+    prefix: str = "",
+    agreement_of: str | None = None,
 ) -> Cut:
     """`name` may begin with the `prefix` of a wrapper that the model came in."""
     if name not in subject.layers and prefix and f"{name}.".startswith(prefix):

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from arena.api.attack import Attack
+from arena.api.audit_views import AttributeView, LinkageView
+from arena.api.defense import Defense, overrides, parts, shapes_training
 from arena.auditing.track import AuditTrack
-from arena.contracts.attack import Attack
-from arena.contracts.audit_views import AttributeView, LinkageView
-from arena.contracts.defense import Defense, overrides, parts, shapes_training
 from arena.errors import require
 from arena.plugins import registry
 from arena.plugins.entrants import Entrant, resolve

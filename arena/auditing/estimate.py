@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import torch
 
+from arena.api.attack import Attack
 from arena.attacks.inverters import TrainedInverter
 from arena.attacks.optimize import Optimize
 from arena.attacks.refiner import Refiner
 from arena.auditing.cuts import Cut
 from arena.auditing.release import ANSWERS, GUIDE_IMAGES, MOST_DRAWS
 from arena.auditing.track import AuditSetting
-from arena.contracts.attack import Attack
+from arena.engine.planning.planner import Contest, Plan
+from arena.engine.planning.searching import HALVINGS_WITHOUT_TRAINING
 from arena.notices import duration
-from arena.planning.planner import Contest, Plan
-from arena.planning.searching import HALVINGS_WITHOUT_TRAINING
 from arena.seeding import stream
 from arena.toolkit import Inverter, as_map, batch_size
 

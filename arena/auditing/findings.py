@@ -8,8 +8,8 @@ from typing import Any
 from arena.auditing.outcome import Outcome, Result
 from arena.auditing.severity import INCONCLUSIVE, Grade, beats_luck, detail_of, shows_leak
 from arena.auditing.track import AuditSetting
-from arena.leaderboards.statistics import half_width
-from arena.planning.planner import Plan
+from arena.engine.planning.planner import Plan
+from arena.ranking.statistics import half_width
 
 LEAKS, NOT_RECOVERED, INCOMPLETE = "leaks", "not recovered by these attacks", "incomplete"
 Row = dict[str, Any]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from arena.contracts.score import Score
+from arena.api.score import Score
 from arena.scores.aligned_mse import AlignedMse
 from arena.scoring.alignment import align
 from arena.tracks.activations.sheet import BUILT_IN

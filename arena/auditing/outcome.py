@@ -15,9 +15,9 @@ from arena.auditing.severity import (
     shows_leak,
 )
 from arena.auditing.track import CONTROL
-from arena.planning.planner import Contest, Plan
-from arena.stages.graph import Pairing
-from arena.stages.stage import AnyStage, Verdict
+from arena.engine.planning.planner import Contest, Plan
+from arena.engine.stages.graph import Pairing
+from arena.engine.stages.stage import AnyStage, Verdict
 from arena.tracks.activations.stages import Measure
 
 LEAST_PRIVATE, LEAST_AUXILIARY, LEAST_VICTIMS = 16, 48, 4

@@ -9,16 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from arena.api.attack import Attack
+from arena.api.audit_views import AttributeView, LinkageView
+from arena.api.context import begin_attempt
+from arena.api.defense import overrides
+from arena.api.images import Images
 from arena.auditing.release import GivenRelease
-from arena.contracts.attack import Attack
-from arena.contracts.audit_views import AttributeView, LinkageView
-from arena.contracts.context import begin_attempt
-from arena.contracts.defense import overrides
-from arena.contracts.images import Images
 from arena.data.splits import Splits
+from arena.engine.stages.stage import AnyStage, Stage, Verdict, Workbench
 from arena.errors import StageError, location
 from arena.seeding import stream
-from arena.stages.stage import AnyStage, Stage, Verdict, Workbench
 from arena.training.deployment import Sender, Wire
 from arena.training.interception import could_have_sent, intercept
 

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from arena.api.attack import Attack
+from arena.api.defense import Defense
+from arena.api.images import Images
+from arena.api.score import Score
 from arena.auditing.cuts import Cut, Half
-from arena.contracts.attack import Attack
-from arena.contracts.defense import Defense
-from arena.contracts.images import Images
-from arena.contracts.score import Score
+from arena.engine.stages.stage import AnyStage, Stage, Workbench
 from arena.errors import Diverged
 from arena.scoring.reconstructions import measure
 from arena.seeding import stream
-from arena.stages.stage import AnyStage, Stage, Workbench
 from arena.toolkit.pairs import is_random
 from arena.tracks.activations.attempt import Attempt
 from arena.tracks.track import Tried

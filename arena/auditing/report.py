@@ -8,12 +8,12 @@ from arena.auditing.findings import Finding, Row
 from arena.auditing.outcome import Result
 from arena.auditing.severity import Grade, detail_of, grade_of
 from arena.auditing.utility import MEANINGS as AGREEMENTS
-from arena.leaderboards.pages import render
-from arena.leaderboards.pictures import png_uri
-from arena.leaderboards.wording import FLAGS, Table, number
+from arena.engine.stages.stage import Workbench
+from arena.leaderboards.pages.pictures import png_uri
+from arena.leaderboards.pages.render import render
+from arena.leaderboards.tables.wording import FLAGS, Table, number
 from arena.notices import examples
 from arena.scoring.reconstructions import pictures
-from arena.stages.stage import Workbench
 from arena.store.records import UNDEFENDED
 from arena.store.sheets import Column
 from arena.tracks.activations import sheet

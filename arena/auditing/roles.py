@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from arena.contracts.images import Images
+from arena.api.images import Images
 from arena.data.collection import Collection
 from arena.data.folders import list_folder
 from arena.data.pixels import with_channels

@@ -8,28 +8,24 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from arena.api.attack import Attack
+from arena.api.defense import Defense
 from arena.auditing import entrants, report
 from arena.auditing.contests import contests_of, protocol_of
-from arena.auditing.copying import private_copy, unwrapped
 from arena.auditing.cuts import cut_at
 from arena.auditing.estimate import forecast
 from arena.auditing.findings import findings_of
+from arena.auditing.loading import frozen_copy, subject_of
 from arena.auditing.roles import named_duplicates, splits_of
-from arena.auditing.subject import Subject
-from arena.auditing.weights import load_weights
-from arena.contracts.attack import Attack
-from arena.contracts.defense import Defense
-from arena.contracts.images import Images
 from arena.data.collection import Geometry
-from arena.data.pixels import with_channels
 from arena.data.reading import Reader
-from arena.errors import InputError, explain, require
-from arena.leaderboards.formats import as_json
+from arena.engine.planning.planner import Plan
+from arena.engine.runners.job import Job
+from arena.engine.runners.serial import run_serially
+from arena.errors import require
+from arena.leaderboards.tables.formats import as_json
 from arena.notices import notice
-from arena.planning.planner import Plan
 from arena.plugins.importing import load_file
-from arena.runners.job import Job
-from arena.runners.serial import run_serially
 from arena.store.atomic import replacing
 from arena.store.output import DEFAULT_OUT, Output
 
@@ -55,6 +51,7 @@ def audit(
     victims: int = 16,
     seeds: int = 1,
     agreement: float = 0.97,
+    agreement_of: str | None = None,
     device: str | torch.device | None = None,
     out: str | Path = DEFAULT_OUT,
 ) -> "pandas.DataFrame":
@@ -81,15 +78,18 @@ def audit(
     defenders, attackers = entrants.defenders(defenses), entrants.attackers(attacks)
     output, where = Output(out), _device(device)
     output.volume.check_format()
-    model, prefix = _frozen_copy(model, weights, where)
+    model, prefix = frozen_copy(model, weights, where)
 
     geometry = Geometry(size, channels, largest_kept=512, largest_chosen=224)
     read = Reader(geometry, cache=output.cache).read(images, labelled=False)
     require(len(read.images) >= MIN_IMAGES, f"An audit needs at least {MIN_IMAGES} images")
     with torch.cuda.device(where) if where.type == "cuda" else nullcontext():
-        subject = _subject(model, preprocess or (lambda x: x), read.images, where)
+        subject = subject_of(model, preprocess or (lambda x: x), read.images, where)
         marks = 0 if read.images.attributes is None else read.images.attributes.shape[1]
-        cut = [cut_at(subject, name, len(read.class_names), marks, prefix) for name in names]
+        cut = [
+            cut_at(subject, name, len(read.class_names), marks, prefix, agreement_of)
+            for name in names
+        ]
         splits = [splits_of(read, victims, subject.probe.shape[1], seed) for seed in range(seeds)]
         private, auxiliary = splits[0]["private"], splits[0]["auxiliary"]
         protocol = protocol_of(min(victims, len(private)), agreement, where)
@@ -135,35 +135,3 @@ def _device(name: str | torch.device | None) -> torch.device:
     known = ["cpu", *["cuda"] * bool(gpus), *gpus]
     require(text in known, f"There is no device {text!r} here. Choices: {', '.join(known)}")
     return torch.device(text)
-
-
-def _frozen_copy(
-    model: nn.Module, weights: str | Path | None, device: torch.device
-) -> tuple[nn.Module, str]:
-    """Hers keeps its mode, device and gradients."""
-    inner, prefix = unwrapped(model)
-    inner = private_copy(inner)
-    if weights is not None:
-        load_weights(inner, Path(weights).expanduser())
-    inner.to(device).float().eval()
-    return inner, prefix
-
-
-def _subject(
-    model: nn.Module, preprocess: Callable[[Tensor], Tensor], images: Images, device: torch.device
-) -> Subject:
-    """Grey images are also offered as RGB, which is what most models want."""
-    failures = []
-    for channels in (images.shape[0], *([3] if images.shape[0] == 1 else [])):
-        probe = with_channels(images.pixels[:MIN_IMAGES], channels).to(device) / 255
-        try:
-            subject = Subject(model, preprocess, probe)
-        except Exception as error:
-            failures.append(explain(error))
-        else:
-            model.requires_grad_(False)  # Only now have lazy layers their weights.
-            return subject
-    raise InputError(
-        f"The model cannot take images of {'×'.join(map(str, images.shape))}; set their size or "
-        f"channels, or give a preprocess function. {failures[-1]}"
-    )

@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, cast
 
+from arena.api.attack import Attack
+from arena.api.audit_views import AttributeView, LinkageView
+from arena.api.defense import Defense, Phase, overrides, parts
+from arena.api.views import ActivationView
 from arena.attacks.linear import Linear
 from arena.auditing.cuts import Cut
 from arena.auditing.likeness import SCORES
 from arena.auditing.questions import Infer, Link, labels_name_people, questions_of
 from arena.auditing.release import GivenRelease, GivenTryout
 from arena.auditing.severity import Grade, beats_luck, grade_of, recovers_control
-from arena.contracts.attack import Attack
-from arena.contracts.audit_views import AttributeView, LinkageView
-from arena.contracts.defense import Defense, Phase, overrides, parts
-from arena.contracts.views import ActivationView
+from arena.engine.stages.graph import Graph, Pairing, Setting
+from arena.engine.stages.release import Release
 from arena.plugins.entrants import Entrant, resolve
-from arena.stages.graph import Graph, Pairing, Setting
-from arena.stages.release import Release
 from arena.store.records import UNDEFENDED
 from arena.store.sheets import Sheet
 from arena.tracks.activations import sheet

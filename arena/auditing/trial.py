@@ -2,14 +2,14 @@
 
 import torch
 
+from arena.api.attack import Attack
+from arena.api.images import Images
 from arena.auditing.contests import contests_of, protocol_of
 from arena.auditing.cuts import control_cut
 from arena.auditing.entrants import defenders
 from arena.auditing.roles import splits_of
-from arena.contracts.attack import Attack
-from arena.contracts.images import Images
 from arena.data.collection import Collection
-from arena.planning.planner import Plan
+from arena.engine.planning.planner import Plan
 from arena.plugins.entrants import resolve
 from arena.seeding import generator
 from arena.store.cache import StageCache

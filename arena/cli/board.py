@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from arena.errors import require
-from arena.leaderboards import formats
-from arena.leaderboards.ranking import Board, boards_of
-from arena.leaderboards.selection import by_track, only, require_known
-from arena.leaderboards.tables import Listing, column_names
-from arena.leaderboards.threats import threat_boards, threat_table
+from arena.leaderboards.tables import formats
+from arena.leaderboards.tables.listing import Listing, column_names
+from arena.leaderboards.tables.threats import threat_boards, threat_table
 from arena.notices import notice
+from arena.ranking.boards import Board, boards_of
+from arena.ranking.selection import by_track, only, require_known
 from arena.store.output import Output, last_run
 
 
@@ -51,8 +51,8 @@ def main(arguments: Namespace) -> int:
 
 
 def _draw(arguments: Namespace, boards: Sequence[Board], like: Listing, output: Output) -> None:
-    from arena.leaderboards.report import REPORT, build_overview, build_report
-    from arena.leaderboards.shelf import write_files
+    from arena.leaderboards.pages.report import REPORT, build_overview, build_report
+    from arena.leaderboards.pages.shelf import write_files
 
     require(not arguments.matches, "The HTML report shows the matches too; drop --matches")
     if len({board.info.id for board in boards}) > 1:

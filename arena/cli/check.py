@@ -3,9 +3,9 @@
 from argparse import Namespace
 from pathlib import Path
 
-from arena.checking import candidates, faults
-from arena.contracts.attack import Attack
-from arena.contracts.defense import Defense
+from arena.api.attack import Attack
+from arena.api.defense import Defense
+from arena.plugins.checks import candidates, faults
 from arena.plugins.importing import load_file
 
 

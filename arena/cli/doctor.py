@@ -6,11 +6,11 @@ from argparse import Namespace
 from importlib.metadata import version
 
 from arena.doctor.report import examine_machine
-from arena.leaderboards.tracking import Tracking
-from arena.planning.resolution import Choices
-from arena.play import Tournament
-from arena.runners import allotment
-from arena.runners.ray_session import environment
+from arena.engine.planning.resolution import Choices
+from arena.engine.runners import allotment
+from arena.engine.runners.ray_session import environment
+from arena.engine.tournament import Tournament
+from arena.leaderboards.mlflow.tracking import Tracking
 
 LIBRARIES = ("ray", "mlflow", "numpy", "pyarrow", "pydantic", "safetensors", "torchvision")
 

@@ -3,9 +3,9 @@
 from argparse import Namespace
 from pathlib import Path
 
+from arena.api.attack import Attack
 from arena.cli.plugin_page import reference_page, signature
-from arena.config.loading import PRESETS, preset_names
-from arena.contracts.attack import Attack
+from arena.engine.protocol.loading import PRESETS, preset_names
 from arena.plugins.importing import load_file
 from arena.plugins.registry import KINDS, registered, summary_of
 from arena.tracks.catalogue import track_of

@@ -6,8 +6,8 @@ import re
 import typing
 from collections.abc import Iterator
 
-from arena.contracts.attack import Attack
-from arena.contracts.defense import HOOKS, Defense
+from arena.api.attack import Attack
+from arena.api.defense import HOOKS, Defense
 from arena.plugins.identity import literal
 from arena.plugins.ranges import declared
 from arena.plugins.registry import KINDS, registered, summary_of

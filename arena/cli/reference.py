@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from arena.errors import StageError, require
-from arena.leaderboards import explaining, formats
+from arena.leaderboards.pages.shelf import write_files
 from arena.leaderboards.reference.agreement import disagreements
 from arena.leaderboards.reference.ledger import (
     MAINTAINERS,
@@ -19,11 +19,11 @@ from arena.leaderboards.reference.ledger import (
 )
 from arena.leaderboards.reference.records import read_record
 from arena.leaderboards.reference.site import INDEX, build_site, table_of
-from arena.leaderboards.selection import by_track
-from arena.leaderboards.shelf import write_files
-from arena.leaderboards.tables import Listing, column_names
-from arena.leaderboards.wording import one_line
+from arena.leaderboards.tables import explaining, formats
+from arena.leaderboards.tables.listing import Listing, column_names
+from arena.leaderboards.tables.wording import one_line
 from arena.notices import examples, notice
+from arena.ranking.selection import by_track
 from arena.store.records import UNDEFENDED, BoardInfo
 
 MISMATCH = 3

@@ -6,17 +6,17 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from arena.config.values import parse_override
+from arena.engine.planning.resolution import Choices, board_id
+from arena.engine.protocol.values import parse_override
+from arena.engine.tournament import Tournament
 from arena.errors import require
-from arena.leaderboards.formats import print_table
-from arena.leaderboards.ranking import boards_of
-from arena.leaderboards.report import REPORT
-from arena.leaderboards.selection import by_track
-from arena.leaderboards.tables import Listing
-from arena.leaderboards.threats import threat_boards, threat_table
-from arena.leaderboards.wording import one_line
-from arena.planning.resolution import Choices, board_id
-from arena.play import Tournament
+from arena.leaderboards.pages.report import REPORT
+from arena.leaderboards.tables.formats import print_table
+from arena.leaderboards.tables.listing import Listing
+from arena.leaderboards.tables.threats import threat_boards, threat_table
+from arena.leaderboards.tables.wording import one_line
+from arena.ranking.boards import boards_of
+from arena.ranking.selection import by_track
 from arena.store.output import DEFAULT_OUT
 
 

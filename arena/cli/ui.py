@@ -5,10 +5,10 @@ from argparse import Namespace
 from contextlib import suppress
 
 from arena.errors import StageError
+from arena.leaderboards.mlflow.server import HOST, claim_port, serving
 from arena.leaderboards.publishing import Publisher
-from arena.leaderboards.server import HOST, claim_port, serving
-from arena.leaderboards.studies import described, differences
 from arena.notices import notice, without_passwords
+from arena.ranking.studies import described, differences
 from arena.store.output import last_run
 
 

@@ -6,7 +6,7 @@ from statistics import median_low
 
 from torch import Tensor
 
-from arena.contracts.images import Images
+from arena.api.images import Images
 from arena.notices import examples
 
 UNLABELLED = "unlabelled"

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from torch.utils.data import Dataset
 
-from arena.contracts.images import Shape
+from arena.api.images import Shape
 from arena.data.class_names import Place, matched_by_name
 from arena.data.collection import Collection, Geometry
 from arena.data.depth import Depth

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arena.contracts.images import Images
+from arena.api.images import Images
 from arena.data.collection import UNLABELLED, Collection
 from arena.errors import InputError, require
 from arena.notices import notice

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from arena.contracts.dataset import Dataset
+from arena.api.dataset import Dataset
 from arena.data.folders import Listing
 from arena.errors import InputError, require
 from arena.plugins.registry import register

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from arena.contracts.dataset import Dataset
+from arena.api.dataset import Dataset
 from arena.data.advice import cures
 from arena.data.arrays import read_arrays
 from arena.data.bundles import from_npz, from_python

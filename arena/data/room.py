@@ -6,7 +6,7 @@ from collections.abc import Callable
 import psutil
 from torch import Tensor
 
-from arena.contracts.images import Shape
+from arena.api.images import Shape
 from arena.data.labels import Labels
 from arena.errors import require
 from arena.notices import notice

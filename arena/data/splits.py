@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from arena.contracts.images import Images
+from arena.api.images import Images
 from arena.data.collection import Collection
 from arena.data.labels import Labels
 from arena.errors import require, unknown

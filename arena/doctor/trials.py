@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from arena.api.context import Context
+from arena.api.defense import Defense, Sum
+from arena.api.images import Images, to_bytes
+from arena.api.model import Model
+from arena.api.views import ActivationView, GanBudget
 from arena.attacks.inverters import L0
 from arena.attacks.linear import Linear
-from arena.contracts.context import Context
-from arena.contracts.defense import Defense, Sum
-from arena.contracts.images import Images, to_bytes
-from arena.contracts.model import Model
-from arena.contracts.views import ActivationView, GanBudget
 from arena.defenses.laplace import Laplace
 from arena.defenses.nopeek import NoPeek
 from arena.errors import StageError

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from safetensors.torch import save
 
-from arena.config.protocol import flattened
-from arena.config.values import as_toml
+from arena.engine.protocol.schema import flattened
+from arena.engine.protocol.values import as_toml
 from arena.errors import InputError, StageError
 from arena.exporting.evidence import Evidence
 from arena.exporting.programs import program
 from arena.exporting.rebuilding import DefendedModel, rebuild
-from arena.leaderboards.formats import as_csv
+from arena.leaderboards.tables.formats import as_csv
 from arena.seeding import stream
 from arena.store.atomic import replacing
 from arena.store.codec import unpack

@@ -8,12 +8,12 @@ import numpy as np
 from safetensors.numpy import load
 
 from arena.errors import InputError, require, unknown
-from arena.leaderboards.commands import replay_advice
-from arena.leaderboards.ranking import Board, boards_of, place_of
-from arena.leaderboards.rows import Row
-from arena.leaderboards.selection import by_track, names
-from arena.leaderboards.standings import Standing
-from arena.leaderboards.studies import described, differences
+from arena.ranking.boards import Board, boards_of, place_of
+from arena.ranking.commands import replay_advice
+from arena.ranking.rows import Row
+from arena.ranking.selection import by_track, names
+from arena.ranking.standings import Standing
+from arena.ranking.studies import described, differences
 from arena.store.output import Played
 from arena.store.records import Match
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from arena.exporting.evidence import Evidence, find
-from arena.leaderboards.ranking import boards_of
-from arena.leaderboards.selection import by_track
-from arena.leaderboards.tables import Listing
+from arena.leaderboards.tables.listing import Listing
+from arena.ranking.boards import boards_of
+from arena.ranking.selection import by_track
 from arena.store.output import DEFAULT_OUT, Played, last_run
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import pandas
     from torch import nn
 
-    from arena.planning.planner import Plan
+    from arena.engine.planning.planner import Plan
 
 
 class Results:

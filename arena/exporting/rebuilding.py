@@ -9,23 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from arena.config.data import load_splits
-from arena.config.loading import load_table
-from arena.config.protocol import Protocol
-from arena.contracts.defense import Defense, overrides
-from arena.contracts.images import Images
-from arena.contracts.model import Model, SplitModel
+from arena.api.defense import Defense, overrides
+from arena.api.images import Images
+from arena.api.model import Model, SplitModel
 from arena.data.splits import Splits
+from arena.engine.planning.planner import Plan
+from arena.engine.planning.resolution import board_id
+from arena.engine.protocol.data import load_splits
+from arena.engine.protocol.loading import load_table
+from arena.engine.protocol.schema import Protocol
+from arena.engine.stages.release import Release, released_parts
 from arena.errors import InputError, require
 from arena.exporting.evidence import Evidence
 from arena.notices import notice
-from arena.planning.planner import Plan
-from arena.planning.resolution import board_id
 from arena.plugins.entrants import Entrant, resolve, revived, with_values
 from arena.plugins.importing import load_file
 from arena.plugins.models import model_from
 from arena.seeding import stream
-from arena.stages.release import Release, released_parts
 from arena.store.codec import unpack
 from arena.store.records import BoardInfo
 from arena.training.deployment import Trained, batch_size

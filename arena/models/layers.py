@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from arena.contracts.model import Model
+from arena.api.model import Model
 from arena.errors import require
 
 

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from arena.contracts.model import Model, Normalize
+from arena.api.model import Model, Normalize
 from arena.errors import InputError, StageError, require
 from arena.hashing import checksum
 from arena.plugins.registry import PRETRAINED_PREFIX, name_of

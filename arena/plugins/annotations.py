@@ -6,7 +6,7 @@ import typing
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from arena.contracts.attack import Attack
+from arena.api.attack import Attack
 
 
 def view_among(attack: type[Attack], views: Sequence[type]) -> type:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from arena.contracts.defense import Defense, Sum, parts
+from arena.api.defense import Defense, Sum, parts
 from arena.errors import InputError, explain, require, unknown
 from arena.hashing import digest
 from arena.plugins import ranges, registry, spec

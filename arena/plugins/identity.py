@@ -111,7 +111,7 @@ def _class_sources(plugin: type) -> dict[str, Source]:
 @functools.cache
 def _built_in_sources(plugin: type) -> dict[str, Source]:
     modules = {base.__module__ for base in plugin.__mro__}
-    ours = [m for m in modules if m.startswith("arena.") and not m.startswith("arena.contracts")]
+    ours = [m for m in modules if m.startswith("arena.") and not m.startswith("arena.api")]
     return {name: source for module in ours for name, source in sources_of(module).items()}
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from arena.contracts.images import Shape
-from arena.contracts.model import Model, SplitModel
+from arena.api.images import Shape
+from arena.api.model import Model, SplitModel
 from arena.errors import InputError, explain, unknown
 from arena.models.pretrained import Pretrained
 from arena.plugins import registry

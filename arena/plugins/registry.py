@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from importlib.metadata import entry_points
 from typing import Any, TypeVar, cast
 
-from arena.contracts.attack import Attack
-from arena.contracts.dataset import Dataset
-from arena.contracts.defense import Defense
-from arena.contracts.model import Model
-from arena.contracts.score import Score
+from arena.api.attack import Attack
+from arena.api.dataset import Dataset
+from arena.api.defense import Defense
+from arena.api.model import Model
+from arena.api.score import Score
 from arena.errors import InputError, explain, require, unknown
 from arena.notices import notice
 

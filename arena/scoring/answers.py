@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from arena.contracts.attack import Attack
-from arena.contracts.images import Shape
+from arena.api.attack import Attack
+from arena.api.images import Shape
 from arena.errors import StageError, location
 
 

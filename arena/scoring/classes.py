@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from arena.contracts.images import Images
-from arena.contracts.views import Target
+from arena.api.images import Images
+from arena.api.views import Target
 from arena.training.deployment import batch_size
 
 MIN_FID_IMAGES = 20

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from arena.contracts.images import Images, to_bytes
-from arena.contracts.score import Score
+from arena.api.images import Images, to_bytes
+from arena.api.score import Score
 from arena.errors import StageError, location
 from arena.scoring.alignment import exposure
 from arena.scoring.pixels import mse

@@ -1,7 +1,7 @@
 """Building blocks for plugins. The built-in ones use nothing else."""
 
-from arena.contracts.model import evaluating
-from arena.contracts.views import Prior, Target
+from arena.api.model import evaluating
+from arena.api.views import Prior, Target
 from arena.scoring.pixels import mse, ssim
 from arena.toolkit.critic import Critic
 from arena.toolkit.decoder_training import train_decoder

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from arena.contracts.context import Context
+from arena.api.context import Context
 from arena.state import snapshot
 from arena.toolkit.decoder import RoundDecoder
 from arena.toolkit.feedback import best_feedback

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from arena.contracts.context import Context
+from arena.api.context import Context
 from arena.scoring.pixels import mse
 
 RowLoss = Callable[[Tensor, slice], Tensor]

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from arena.contracts.context import Context
-from arena.contracts.views import GanBudget, Prior
+from arena.api.context import Context
+from arena.api.views import GanBudget, Prior
 
 LATENT_SIZE = 100
 

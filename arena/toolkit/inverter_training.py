@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from arena.contracts.context import Context
+from arena.api.context import Context
 from arena.state import snapshot
 from arena.toolkit.inverters import Inverter
 from arena.training.deployment import batch_size, in_batches

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from arena.contracts.model import Normalize
+from arena.api.model import Normalize
 
 Level = Literal["l0", "l1", "l2", "l3"]
 _WIDTH_AND_DEPTH = {"l0": (16, 0), "l1": (16, 0), "l2": (32, 2), "l3": (64, 4)}

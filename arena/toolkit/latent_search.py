@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from arena.contracts.context import Context
-from arena.contracts.views import Prior, Target
+from arena.api.context import Context
+from arena.api.views import Prior, Target
 from arena.training import devices
 from arena.training.deployment import in_batches
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from arena.contracts.context import Context
-from arena.contracts.servers import Turn, Watcher, WatchView
+from arena.api.context import Context
+from arena.api.servers import Turn, Watcher, WatchView
 from arena.errors import require
 from arena.toolkit.stand_in import StandIn, adam, take_step
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from arena.contracts.context import Context
-from arena.contracts.servers import ServerView, Turn
+from arena.api.context import Context
+from arena.api.servers import ServerView, Turn
 from arena.toolkit.inverter_training import train_inverter
 from arena.toolkit.inverters import Inverter
 from arena.training.deployment import in_batches

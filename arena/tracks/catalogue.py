@@ -1,7 +1,7 @@
 """The tracks there are. A new one is added here and nowhere else."""
 
-from arena.contracts.attack import Attack
-from arena.contracts.audit_views import AttributeView, LinkageView
+from arena.api.attack import Attack
+from arena.api.audit_views import AttributeView, LinkageView
 from arena.plugins.annotations import view_among
 from arena.tracks.activations.track import ActivationTrack
 from arena.tracks.classes.track import ClassTrack

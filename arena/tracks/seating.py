@@ -9,17 +9,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from arena.contracts.attack import Attack
-from arena.contracts.defense import Defense, overrides, shapes_training, training_parts
-from arena.contracts.model import SplitModel, evaluating
-from arena.contracts.servers import ServerView, Turn
+from arena.api.attack import Attack
+from arena.api.defense import Defense, overrides, shapes_training, training_parts
+from arena.api.model import SplitModel, evaluating
+from arena.api.servers import ServerView, Turn
+from arena.engine.stages.graph import Graph, Setting
+from arena.engine.stages.stage import Workbench
+from arena.engine.stages.training import Train, fit_normalisation
 from arena.errors import require
 from arena.plugins.entrants import Entrant
 from arena.scoring.answers import checked_images, still_improving
 from arena.seeding import stream, stream_seed
-from arena.stages.graph import Graph, Setting
-from arena.stages.stage import Workbench
-from arena.stages.training import Train, fit_normalisation
 from arena.store.sheets import Note, Sheet
 from arena.tracks.activations.sheet import FLAGS, describe, scores_of
 from arena.tracks.activations.stages import Attacked, Guess, Reconstruct, Reconstructions

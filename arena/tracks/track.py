@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from arena.contracts.attack import Attack
-from arena.contracts.defense import Defense, is_detector
+from arena.api.attack import Attack
+from arena.api.defense import Defense, is_detector
+from arena.engine.stages.graph import Graph, Pairing, Setting
+from arena.engine.stages.stage import Stage
 from arena.errors import require
 from arena.plugins.entrants import Entrant
-from arena.stages.graph import Graph, Pairing, Setting
-from arena.stages.stage import Stage
 from arena.store.sheets import Sheet
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from arena.contracts.defense import Defense, overrides, shapes_training
-from arena.contracts.images import Images
-from arena.contracts.model import SplitModel
-from arena.contracts.views import Target
+from arena.api.defense import Defense, overrides, shapes_training
+from arena.api.images import Images
+from arena.api.model import SplitModel
+from arena.api.views import Target
 from arena.errors import Diverged
 from arena.state import restore
 from arena.training.hooks import Hooks, message_of, release_checked

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from arena.contracts.context import Context
-from arena.contracts.defense import Judgement, Phase, Reply, Step
-from arena.contracts.images import Images
-from arena.contracts.model import SplitModel
-from arena.contracts.servers import Turn
+from arena.api.context import Context
+from arena.api.defense import Judgement, Phase, Reply, Step
+from arena.api.images import Images
+from arena.api.model import SplitModel
+from arena.api.servers import Turn
 from arena.errors import Diverged
 from arena.training import shards
 from arena.training.augment import augment

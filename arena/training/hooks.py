@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arena.contracts.defense import Defense, DefenseContext, Judgement, Reply, Step, overrides
-from arena.contracts.model import SplitModel
+from arena.api.defense import Defense, DefenseContext, Judgement, Reply, Step, overrides
+from arena.api.model import SplitModel
 from arena.errors import Diverged, StageError, location
 
 _JUDGEMENTS: tuple[Judgement, ...] = ("step", "skip", "stop")

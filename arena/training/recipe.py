@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import torch
 
-from arena.contracts.defense import Defense, DefenseContext, Phase, overrides, parts
-from arena.contracts.images import Images
-from arena.contracts.model import Model, SplitModel
+from arena.api.defense import Defense, DefenseContext, Phase, overrides, parts
+from arena.api.images import Images
+from arena.api.model import Model, SplitModel
 from arena.errors import location, require
 from arena.seeding import stream
 from arena.training.hooks import Hooks

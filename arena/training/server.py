@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from arena.contracts.model import SplitModel
-from arena.contracts.servers import Turn
+from arena.api.model import SplitModel
+from arena.api.servers import Turn
 from arena.training.recipe import Recipe
 
 

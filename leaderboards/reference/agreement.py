@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from arena.leaderboards.reference.ledger import Ledger
 from arena.leaderboards.reference.records import Record, Run
-from arena.leaderboards.standings import Standing, gather
-from arena.leaderboards.wording import ACCURACY, number
+from arena.leaderboards.tables.wording import ACCURACY, number
+from arena.ranking.standings import Standing, gather
 from arena.store.roster import Roster
 from arena.store.sheets import Sheet
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from pydantic import ConfigDict, TypeAdapter, with_config
 
-from arena.config.loading import load_protocol, preset_names
+from arena.engine.protocol.loading import load_protocol, preset_names
 from arena.errors import InputError, require, unknown
-from arena.leaderboards.ranking import Board, rank_all
+from arena.leaderboards.pages.shelf import write_files
 from arena.leaderboards.reference.records import (
     Record,
     Run,
@@ -21,7 +21,7 @@ from arena.leaderboards.reference.records import (
     leakage_of,
     read_record,
 )
-from arena.leaderboards.shelf import write_files
+from arena.ranking.boards import Board, rank_all
 from arena.store.records import UNDEFENDED, BoardInfo, Match, info_from
 from arena.store.roster import Roster
 

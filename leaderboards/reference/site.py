@@ -5,17 +5,17 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from arena.hashing import digest
-from arena.leaderboards import explaining, wording
-from arena.leaderboards.galleries import pictured
-from arena.leaderboards.pages import render
-from arena.leaderboards.pictures import data_uri
-from arena.leaderboards.ranking import Board
+from arena.leaderboards.pages.galleries import pictured
+from arena.leaderboards.pages.pictures import data_uri
+from arena.leaderboards.pages.render import render
+from arena.leaderboards.pages.report import Files, section_of
 from arena.leaderboards.reference.ledger import MAINTAINERS, Ledger
 from arena.leaderboards.reference.records import Record, as_bytes
-from arena.leaderboards.report import Files, section_of
-from arena.leaderboards.tables import Listing
-from arena.leaderboards.threats import threat_table
+from arena.leaderboards.tables import explaining, wording
+from arena.leaderboards.tables.listing import Listing
+from arena.leaderboards.tables.threats import threat_table
 from arena.notices import examples
+from arena.ranking.boards import Board
 
 INDEX = "index.html"
 

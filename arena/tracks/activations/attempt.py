@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from arena.contracts.attack import Attack
-from arena.contracts.context import Context, Loops, begin_attempt
-from arena.contracts.defense import overrides
-from arena.contracts.images import Images
-from arena.contracts.views import ActivationView
+from arena.api.attack import Attack
+from arena.api.context import Context, Loops, begin_attempt
+from arena.api.defense import overrides
+from arena.api.images import Images
+from arena.api.views import ActivationView
 from arena.scores.aligned_mse import AlignedMse
 from arena.scores.mse import Mse
 from arena.scoring.answers import checked_images, still_improving

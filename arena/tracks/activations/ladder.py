@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from arena.contracts.attack import Attack
+from arena.api.attack import Attack
+from arena.engine.stages.graph import Graph
 from arena.errors import require
-from arena.stages.graph import Graph
 from arena.store.records import Effort
 from arena.store.sheets import Column
 from arena.tracks.activations.sheet import CONVERGED_GAIN

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from arena.contracts.score import Score
+from arena.api.score import Score
 from arena.plugins.entrants import Entrant
 from arena.plugins.registry import summary_of
 from arena.scores.aligned_mse import AlignedMse

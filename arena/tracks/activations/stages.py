@@ -7,16 +7,16 @@ from typing import Any, TypedDict
 
 from torch import Tensor
 
-from arena.contracts.attack import Attack
-from arena.contracts.context import Loops, loops_of
-from arena.contracts.images import Images
-from arena.contracts.score import Score
-from arena.contracts.views import ActivationView, ArchitectureView, PriorView
+from arena.api.attack import Attack
+from arena.api.context import Loops, loops_of
+from arena.api.images import Images
+from arena.api.score import Score
+from arena.api.views import ActivationView, ArchitectureView, PriorView
+from arena.engine.stages.prior import PublicGan
+from arena.engine.stages.release import Release
+from arena.engine.stages.stage import AnyStage, Stage, Verdict, Workbench
 from arena.scoring.reconstructions import control_scores, measure, pictures
 from arena.seeding import stream_seed
-from arena.stages.prior import PublicGan
-from arena.stages.release import Release
-from arena.stages.stage import AnyStage, Stage, Verdict, Workbench
 from arena.tracks.activations.attempt import Attempt
 from arena.tracks.activations.sheet import is_disguised
 

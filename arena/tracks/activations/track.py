@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from arena.contracts.attack import Attack
-from arena.contracts.defense import overrides
-from arena.contracts.views import ActivationView, ArchitectureView, PriorView
+from arena.api.attack import Attack
+from arena.api.defense import overrides
+from arena.api.views import ActivationView, ArchitectureView, PriorView
+from arena.engine.stages.graph import Graph, Pairing, Setting
+from arena.engine.stages.release import Release
 from arena.errors import require, unknown
 from arena.plugins.annotations import view_among
 from arena.plugins.entrants import Entrant
-from arena.stages.graph import Graph, Pairing, Setting
-from arena.stages.release import Release
 from arena.store.sheets import Sheet
 from arena.tracks.activations.ladder import Ladder, budget_of, climb
 from arena.tracks.activations.sheet import column_of, describe, scores_of

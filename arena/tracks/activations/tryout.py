@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from arena.api.attack import Attack
+from arena.api.score import Score
 from arena.attacks.refiner import Refiner
-from arena.contracts.attack import Attack
-from arena.contracts.score import Score
+from arena.engine.stages.graph import Graph
+from arena.engine.stages.release import Release
+from arena.engine.stages.stage import AnyStage, Stage, Workbench
 from arena.plugins import registry
 from arena.plugins.entrants import instantiate
 from arena.scoring.reconstructions import measure
-from arena.stages.graph import Graph
-from arena.stages.release import Release
-from arena.stages.stage import AnyStage, Stage, Workbench
 from arena.toolkit.pairs import is_random
 from arena.tracks.activations.attempt import Attempt
 from arena.tracks.activations.sheet import scores_of

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from arena.contracts.attack import Attack, Preparation
-from arena.contracts.defense import overrides, training_parts
-from arena.contracts.views import ClassView, LabelView, Target
+from arena.api.attack import Attack, Preparation
+from arena.api.defense import overrides, training_parts
+from arena.api.views import ClassView, LabelView, Target
+from arena.engine.stages.prior import PublicGan
+from arena.engine.stages.release import Release
+from arena.engine.stages.stage import AnyStage, NoValues, Stage, Workbench
+from arena.engine.stages.training import Train
 from arena.scoring.answers import checked_images, still_improving
-from arena.stages.prior import PublicGan
-from arena.stages.release import Release
-from arena.stages.stage import AnyStage, NoValues, Stage, Workbench
-from arena.stages.training import Train
 from arena.training.deployment import accuracy, in_batches, label_oracle
 
 V = TypeVar("V")

@@ -7,11 +7,11 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from arena.contracts.images import to_bytes
-from arena.contracts.views import Target
+from arena.api.images import to_bytes
+from arena.api.views import Target
+from arena.engine.stages.stage import AnyStage, Stage, Verdict, Workbench
+from arena.engine.stages.training import Train
 from arena.scoring.classes import Judge, reference_of, retrieve
-from arena.stages.stage import AnyStage, Stage, Verdict, Workbench
-from arena.stages.training import Train
 from arena.tracks.classes.attack_stages import Invert, Viewing
 from arena.tracks.classes.sheet import doubts
 from arena.training.deployment import accuracy

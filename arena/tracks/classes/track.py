@@ -3,18 +3,18 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from arena.contracts.attack import Attack
-from arena.contracts.defense import Defense
-from arena.contracts.model import Model
-from arena.contracts.views import ClassView, LabelView
+from arena.api.attack import Attack
+from arena.api.defense import Defense
+from arena.api.model import Model
+from arena.api.views import ClassView, LabelView
+from arena.engine.stages.graph import Graph, Pairing, Setting
+from arena.engine.stages.training import Train
 from arena.errors import require
 from arena.models.pretrained import architecture_of
 from arena.plugins.annotations import view_among
 from arena.plugins.entrants import Entrant
 from arena.plugins.identity import label
 from arena.plugins.models import check_cut, is_named_fully, model_from, model_version
-from arena.stages.graph import Graph, Pairing, Setting
-from arena.stages.training import Train
 from arena.store.sheets import Sheet
 from arena.tracks.classes.attack_stages import Invert, Prepare, Query
 from arena.tracks.classes.judge_stages import Assess, Calibrate, Controls

@@ -7,12 +7,12 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from arena.contracts.defense import Step, Sum, overrides, parts
-from arena.contracts.servers import ForgeView, ServerView, Turn
+from arena.api.defense import Step, Sum, overrides, parts
+from arena.api.servers import ForgeView, ServerView, Turn
+from arena.engine.stages.stage import AnyStage, Workbench
+from arena.engine.stages.training import Train
 from arena.errors import StageError, location
 from arena.seeding import stream
-from arena.stages.stage import AnyStage, Workbench
-from arena.stages.training import Train
 from arena.tracks.activations.stages import Evidence, Measure, Measured
 from arena.tracks.seating import Seat, Seated
 from arena.training.federated import ALARM

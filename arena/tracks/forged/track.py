@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from arena.contracts.attack import Attack
-from arena.contracts.defense import overrides, parts
-from arena.contracts.servers import Forger, ForgeView
+from arena.api.attack import Attack
+from arena.api.defense import overrides, parts
+from arena.api.servers import Forger, ForgeView
+from arena.engine.stages.graph import Graph, Pairing, Setting
 from arena.plugins.entrants import Entrant
-from arena.stages.graph import Graph, Pairing, Setting
 from arena.store.sheets import Column, Note, Sheet
 from arena.tracks.activations.stages import Measure
 from arena.tracks.forged.stages import Forge, MeasureAlarms

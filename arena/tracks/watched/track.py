@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from arena.contracts.attack import Attack
-from arena.contracts.defense import Defense, is_detector
-from arena.contracts.servers import ServerView, Turn, Watcher, WatchView
+from arena.api.attack import Attack
+from arena.api.defense import Defense, is_detector
+from arena.api.servers import ServerView, Turn, Watcher, WatchView
+from arena.engine.stages.graph import Graph, Pairing
 from arena.plugins.entrants import Entrant
-from arena.stages.graph import Graph, Pairing
 from arena.tracks.activations.stages import Measure
 from arena.tracks.seating import Seat, Seated, SeatedTrack
 from arena.training.server import Answer

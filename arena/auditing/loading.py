@@ -1,0 +1,86 @@
+"""Finding the model to audit, and making a frozen copy of it that takes the images."""
+
+import importlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from arena.api.images import Images
+from arena.auditing.copying import private_copy, unwrapped
+from arena.auditing.subject import Subject
+from arena.auditing.weights import load_weights
+from arena.data.pixels import with_channels
+from arena.errors import InputError, explain, require, unknown
+from arena.models.pretrained import whole_network
+from arena.plugins.importing import load_file
+from arena.plugins.registry import PRETRAINED_PREFIX
+
+PROBE_IMAGES = 8
+
+
+def function_named(reference: str) -> Any:
+    """`MODULE:FUNCTION`, where the module is importable from the current folder or is a file."""
+    location, _, name = reference.rpartition(":")
+    require(
+        bool(location and name), f"Write MODULE:FUNCTION, as in my_model:build, not {reference!r}"
+    )
+    if location.endswith(".py"):
+        module = load_file(Path(location))
+    else:
+        try:
+            module = importlib.import_module(location)
+        except Exception as error:
+            raise InputError(f"Cannot import {location}: {explain(error)}") from error
+    if not callable(getattr(module, name, None)):
+        choices = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+        raise unknown(f"function in {location}:", name, choices)
+    return getattr(module, name)
+
+
+def model_named(name: str, weights: str | Path | None) -> tuple[Any, Any]:
+    """The model, and the preprocessing that comes with it, if any."""
+    if name.startswith(PRETRAINED_PREFIX) and ":" not in name:
+        try:
+            return whole_network(name, download=weights is None)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from error
+    build = function_named(name)
+    try:
+        return build(), None
+    except Exception as error:
+        raise InputError(f"Cannot build the model: {explain(error)}") from error
+
+
+def frozen_copy(
+    model: nn.Module, weights: str | Path | None, device: torch.device
+) -> tuple[nn.Module, str]:
+    """Hers keeps its mode, device and gradients."""
+    inner, prefix = unwrapped(model)
+    inner = private_copy(inner)
+    if weights is not None:
+        load_weights(inner, Path(weights).expanduser())
+    inner.to(device).float().eval()
+    return inner, prefix
+
+
+def subject_of(
+    model: nn.Module, preprocess: Callable[[Tensor], Tensor], images: Images, device: torch.device
+) -> Subject:
+    """Grey images are also offered as RGB, which is what most models want."""
+    failures = []
+    for channels in (images.shape[0], *([3] if images.shape[0] == 1 else [])):
+        probe = with_channels(images.pixels[:PROBE_IMAGES], channels).to(device) / 255
+        try:
+            subject = Subject(model, preprocess, probe)
+        except Exception as error:
+            failures.append(explain(error))
+        else:
+            model.requires_grad_(False)  # Only now have lazy layers their weights.
+            return subject
+    raise InputError(
+        f"The model cannot take images of {'×'.join(map(str, images.shape))}; set their size or "
+        f"channels, or give a preprocess function. {failures[-1]}"
+    )

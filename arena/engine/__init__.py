@@ -1,0 +1,1 @@
+"""From a protocol to finished matches: its stages, the planner and the runners."""

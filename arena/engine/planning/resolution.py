@@ -1,0 +1,205 @@
+"""Resolving a protocol into plugins, data and contests. Bad input stops here."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from arena.api.attack import Attack
+from arena.api.defense import Defense
+from arena.api.model import Model
+from arena.api.score import Score
+from arena.data.splits import Splits
+from arena.engine.planning.planner import Contest
+from arena.engine.protocol.data import load_splits
+from arena.engine.protocol.schema import Protocol
+from arena.engine.protocol.studies import Variant
+from arena.engine.stages.graph import Setting
+from arena.engine.stages.stage import RESULT_VERSION
+from arena.errors import InputError, require, unknown
+from arena.hashing import digest
+from arena.notices import examples, notice
+from arena.plugins import registry
+from arena.plugins.entrants import Entrant, instantiate, resolve
+from arena.plugins.models import check_cut, model_from, model_version
+from arena.store.records import UNDEFENDED, Search
+from arena.store.sheets import ROW_FIELDS
+from arena.tracks.catalogue import GUIDE, TRACKS, track_of
+
+MAX_MATCHES = 20_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    """What replaces the protocol's own entries. Objects are as good as names."""
+
+    defenses: Sequence[str | Defense] | None = None
+    attacks: Sequence[str | Attack] | None = None
+    scores: Sequence[str | Score] | None = None
+    plugins: Sequence[str | Path] = ()
+    data: Any = None
+    model: Model | None = None
+    tune: bool = False
+    settled: Mapping[tuple[str, int], Search] = field(default_factory=dict)
+    """Searches that need not be made again, by the defense's version and the seed."""
+
+
+def resolve_variants(
+    variants: Sequence[Variant], choices: Choices, cache: Path | None
+) -> list[Contest]:
+    """The contests of every board. Each has its board's `Setting`."""
+    loaded: dict[str, Splits] = {}
+
+    def load(protocol: Protocol) -> Splits:
+        source = protocol.data.name if choices.data is None else choices.data
+        key = digest(protocol.model_dump(include={"data", "classes"}))
+        if key not in loaded:
+            loaded[key] = load_splits(protocol, source, cache)
+        return loaded[key]
+
+    contests: list[Contest] = []
+    boards: dict[str, str] = {}
+    for variant in variants:
+        own = _resolve(variant, choices, load, len(variants))
+        board, name = board_id(own[0].setting), own[0].setting.variant
+        require(
+            board not in boards,
+            f"{boards.get(board)} and {name} are one and the same board. A study varies the data, "
+            "the model, the training or an attack; sweep a defense, as in laplace(scale=[1, 2])",
+        )
+        boards[board] = name
+        contests += own
+    return contests
+
+
+def _resolve(
+    variant: Variant, choices: Choices, load: Callable[[Protocol], Splits], boards: int
+) -> list[Contest]:
+    protocol = variant.protocol
+    _check_defaults(protocol)
+    listed = _playable_defenses(protocol) if choices.defenses is None else choices.defenses
+    defenses = resolve(Defense, [UNDEFENDED, *listed], protocol.defaults, choices.tune)
+    _check_tuning(protocol, defenses, choices.tune)
+    attacks = resolve(Attack, choices.attacks or protocol.attacks, protocol.defaults)
+    require(bool(attacks), "The tournament has no attack; list some in the protocol or with -a")
+    unplayable = [a.label for a in attacks if track_of(type(a.plugin)) not in TRACKS]
+    require(not unplayable, f"No tournament plays {examples(unplayable)}; use arena audit")
+    matches = len(defenses) * len(attacks) * protocol.seeds * (1 + len(protocol.activations.epochs))
+    matches *= boards
+    require(matches <= MAX_MATCHES, f"That is {matches:,} matches; the limit is {MAX_MATCHES:,}")
+    scores = resolve(Score, protocol.scores if choices.scores is None else choices.scores, {})
+    models = _models(protocol, choices)
+    splits = load(protocol)
+    _check_shards(protocol, splits)
+    protocol = _with_enough_epochs(protocol, len(splits["private"]))
+    training, late = protocol.training, max(protocol.activations.epochs, default=0)
+    require(late <= training.epochs, f"Epoch {late} is attacked, but {training.epochs} are trained")
+    for model, cut in models:
+        check_cut(model, cut, splits["private"].shape, splits.classes())
+    added = {s.label: s for s in scores if s.label not in registry.built_in(Score)}
+    name = ", ".join(f"{key}={value}" for key, value in variant.varied.items())
+    setting = Setting(protocol=protocol, splits=splits, models=models, scores=added, variant=name)
+    by_track = {t: [a for a in attacks if track_of(type(a.plugin)) is t] for t in TRACKS}
+    for track, own in by_track.items():
+        names = [*ROW_FIELDS, *(column.name for column in track.sheet(setting).columns)]
+        twins = sorted({name for name in names if names.count(name) > 1})
+        require(not twins, f"A board has a field called {''.join(twins[:1])}; rename that score")
+        if own:
+            track.check(setting, own)
+    several = [defense.label for defense in defenses if len(defense.ranges) > 1]
+    if several and any(own for track, own in by_track.items() if track is not GUIDE):
+        notice(f"The {GUIDE.name} track alone chooses among the settings of {examples(several)}")
+    return [
+        Contest(
+            setting, track, defense, own, seed, settled=choices.settled.get((defense.version, seed))
+        )
+        for seed in range(protocol.seeds)
+        for defense in defenses
+        for track, own in by_track.items()
+        if own
+    ]
+
+
+def board_id(setting: Setting) -> str:
+    """Equal for protocols whose results may be compared, whoever plays in them."""
+    protocol, attacks = setting.protocol, registry.registered(Attack)
+    rules = {track.name: track.rules(setting) for track in TRACKS}
+    rules["training"] = protocol.training.model_dump(exclude_defaults=True)
+    return digest(
+        RESULT_VERSION,
+        setting.splits.fingerprint,
+        [(model_version(model), cut) for model, cut in setting.models],
+        {section: values for section, values in rules.items() if values},
+        {name: values for name, values in protocol.defaults.items() if name in attacks and values},
+    )[:12]
+
+
+def _with_enough_epochs(protocol: Protocol, images: int) -> Protocol:
+    """With `min_steps` turned into epochs, so that only those name the board."""
+    training = protocol.training
+    rounds = math.ceil(math.ceil(images / training.clients) / training.batch_size)
+    steps = rounds * max(1, round(training.clients * training.participation))
+    epochs = max(training.epochs, math.ceil(training.min_steps / steps))
+    if epochs > training.epochs:
+        notice(
+            f"Training for {epochs} epochs, to take {training.min_steps:,} steps on so few images"
+        )
+    enough = training.model_copy(update={"epochs": epochs, "min_steps": 0})
+    return protocol.model_copy(update={"training": enough})
+
+
+def _models(protocol: Protocol, choices: Choices) -> list[tuple[Model, int]]:
+    first = protocol.model
+    if choices.model is not None:
+        require(
+            isinstance(choices.model, Model),
+            "model must be an instance of an arena.Model. Name a built-in one in settings, as "
+            '{"model.name": "vgg11"}, and give a trained nn.Module to arena.audit',
+        )
+        registry.kind_of(type(choices.model))
+    return [
+        (choices.model or model_from(first.name, first.model_extra), first.cut),
+        *((model_from(m.name, m.model_extra), m.cut) for m in protocol.classes.extra_models),
+    ]
+
+
+def _playable_defenses(protocol: Protocol) -> Iterator[str]:
+    for spec in protocol.defenses:
+        try:
+            resolve(Defense, [spec], protocol.defaults)
+        except InputError as error:
+            if not (protocol.skip_uninstalled and isinstance(error.__cause__, ImportError)):
+                raise
+            notice(f"Skipping {error}")
+        else:
+            yield spec
+
+
+def _check_tuning(protocol: Protocol, defenses: Sequence[Entrant[Defense]], all_: bool) -> None:
+    tuned = [defense.label for defense in defenses if defense.ranges]
+    require(
+        bool(protocol.data.validation) or not tuned,
+        f"Tuning {examples(tuned)} needs images that neither test nor are attacked; "
+        "add --set data.validation=0.1",
+    )
+    fixed = [d.label for d in defenses if not d.ranges and d.label != UNDEFENDED]
+    if all_ and fixed:
+        notice(f"Played as typed, since they declare no `tunable` strength: {examples(fixed)}")
+
+
+def _check_defaults(protocol: Protocol) -> None:
+    plugins: dict[str, type] = {**registry.registered(Defense), **registry.registered(Attack)}
+    for name, values in protocol.defaults.items():
+        if name not in plugins:
+            raise unknown("plugin in [defaults]:", name, plugins)
+        instantiate(plugins[name], values)
+
+
+def _check_shards(protocol: Protocol, splits: Splits) -> None:
+    training, images = protocol.training, len(splits["private"])
+    pieces = max(1, round((training.class_share or 0) * splits.classes()))
+    require(
+        images >= training.clients * max(2, pieces),
+        f"{images} private images are too few for {training.clients} clients",
+    )

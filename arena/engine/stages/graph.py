@@ -1,0 +1,192 @@
+"""Building stages: the ones that every track needs, and a track's own."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+from arena.api.attack import Attack
+from arena.api.defense import (
+    Defense,
+    Phase,
+    Sum,
+    overrides,
+    parts,
+    training_parts,
+)
+from arena.api.model import Model
+from arena.api.score import Score
+from arena.api.views import GanBudget
+from arena.data.splits import Splits
+from arena.engine.protocol.schema import Protocol
+from arena.engine.stages.prior import PublicGan
+from arena.engine.stages.release import Release, released_parts
+from arena.engine.stages.stage import AnyStage, Stage, Verdict
+from arena.engine.stages.training import Train
+from arena.errors import InputError, explain, require
+from arena.plugins.entrants import Entrant
+from arena.plugins.identity import label
+from arena.store.records import Effort
+from arena.training.recipe import Blueprint, Recipe, plan_phases
+
+S = TypeVar("S", bound=AnyStage)
+V = TypeVar("V")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Setting:
+    """A protocol with its names resolved."""
+
+    protocol: Protocol
+    splits: Splits
+    models: Sequence[tuple[Model, int]]
+    """Each with its cut. The first is the victim; the others serve multi-target attacks."""
+    scores: Mapping[str, Entrant[Score]]
+    """Those that the protocol adds, by label."""
+    variant: str = ""
+    """What tells it from the others in a study."""
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        training = self.protocol.training
+        return Recipe(
+            **training.model_dump(exclude={"epochs", "min_steps", "clients", "lr", "augment"}),
+            augment=tuple(sorted(set(training.augment))),
+        )
+
+    @cached_property
+    def solo_recipe(self) -> Recipe:
+        """For a single client."""
+        return replace(self.recipe, participation=1.0, class_share=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pairing:
+    """The stages of one match."""
+
+    attack: Entrant[Attack]
+    stage: Stage[Verdict, Any]
+    """Gives the leakage."""
+    epoch: int | None = None
+    flags: tuple[str, ...] = ()
+    tried: Sequence[AnyStage] = ()
+    """Further stages whose time and failures count for this match."""
+    effort: Effort | None = None
+    most_to_come: int = 0
+    """A bound on the stages that results may yet add to it."""
+
+
+class Unfinished(Exception):
+    """A planner asked for the values of a stage that has yet to end."""
+
+
+@dataclass
+class Graph:
+    """The stages around one defense and one seed.
+
+    Equal stages are made once, so release-only defenses share the undefended model.
+    """
+
+    setting: Setting
+    defense: Entrant[Defense]
+    seed: int
+    known: dict[str, AnyStage] = field(default_factory=dict)
+    """Every stage that is wanted, by key. Parents come before their children."""
+    read: Callable[[AnyStage], Any] = lambda stage: None
+    diverged: Callable[[AnyStage], bool] = lambda stage: False
+    """Whether a stage that failed did so because training diverged."""
+    efforts: Mapping[tuple[str, int | None], Effort] = field(default_factory=dict)
+    """How far earlier runs on this board took each attack, by its version and the epoch."""
+    awaited: set[str] = field(default_factory=set)
+
+    def add(self, kind: type[S], name: str, seed: int | None = None, /, **fields: Any) -> S:
+        seed = self.seed if seed is None else seed
+        text = ", ".join(filter(None, [name, self.setting.variant, f"seed {seed}" * bool(seed)]))
+        stage = kind(label=text, seed=seed, data=self.setting.splits.fingerprint, **fields)
+        known = self.known.setdefault(stage.key, stage)
+        assert isinstance(known, kind)
+        return known
+
+    def values(self, stages: Sequence[Stage[V, Any]]) -> list[V | None] | None:
+        """What these stages found, with None for any that failed; or None until all have ended.
+
+        This is all that a track may decide on. It is asked again when they have ended.
+        """
+        found, waiting = [], set()
+        for stage in stages:
+            try:
+                found.append(self.read(stage))
+            except Unfinished:
+                waiting.add(stage.key)
+        self.awaited |= waiting
+        return None if waiting else found
+
+    @cached_property
+    def phases(self) -> list[Phase]:
+        training, splits = self.setting.protocol.training, self.setting.splits
+        name = self.defense.label
+        try:
+            phases = plan_phases(
+                self.defense.plugin, training.epochs, training.clients, training.lr
+            )
+        except Exception as error:
+            reason = error if isinstance(error, InputError) else explain(error)
+            raise InputError(f"{name}: {reason}") from error
+        for phase in phases:
+            require(
+                splits.has(phase.data),
+                f"{name} trains on {phase.data} data, and the protocol has none; set "
+                + ("data.source or data.source_data" if phase.data == "source" else "[classes]"),
+            )
+            require(
+                splits.classes(phase.data) > 1,
+                f"{name} trains on {phase.data} data, which must have several classes",
+            )
+        return phases
+
+    def train(self, target: int = 0) -> Train:
+        """The last phase of training, for the victim's model or a further one."""
+        setting, train = self.setting, None
+        model, cut = setting.models[target]
+        attacked = sorted(set(setting.protocol.activations.epochs))
+        for phase in self.phases:
+            last = phase is self.phases[-1]
+            name = f"{'train' if last else 'pre-train'} {self.defense.label}"
+            kept = [epoch for epoch in attacked if epoch <= phase.epochs]
+            train = self.add(
+                Train,
+                f"{name} on {label(model)}" if target else name,
+                blueprint=Blueprint(model, cut, self.seed),
+                phase=replace(phase, defense=Sum(training_parts(phase.defense))),
+                recipe=setting.recipe if phase.clients > 1 else setting.solo_recipe,
+                role=phase.data,
+                previous=train,
+                kept_epochs=tuple(kept) if last and not target else (),
+            )
+        assert train is not None
+        return train
+
+    def release(self, epoch: int | None = None) -> Release:
+        return self.add(
+            Release,
+            f"release {self.defense.label}" + (f" at epoch {epoch}" if epoch else ""),
+            train=self.train(),
+            parts=released_parts(self.phases[-1].defense, while_training=epoch is not None),
+            epoch=epoch,
+            victim_count=self.setting.protocol.activations.images,
+        )
+
+    def keeping(self, keep: Callable[[Defense], bool]) -> "Graph":
+        """The graph of the defense's parts that pass this test. It adds to the same stages."""
+        kept = Sum(list(filter(keep, parts(self.defense.plugin))))
+        return replace(self, defense=replace(self.defense, plugin=kept))
+
+    @property
+    def acts_after_training(self) -> bool:
+        """Whether the defense has a perturbation that training never saw."""
+        members = parts(self.phases[-1].defense)
+        return any(overrides(part, "release") and not part.in_training for part in members)
+
+    def public_gan(self) -> PublicGan:
+        budget = GanBudget(**self.setting.protocol.classes.gan.model_dump())
+        return self.add(PublicGan, "public GAN", budget=budget)

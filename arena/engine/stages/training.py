@@ -1,0 +1,129 @@
+"""The stage that trains a model for one phase."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import torch
+
+from arena.api.defense import Defense, Phase, training_parts
+from arena.api.images import Images
+from arena.api.model import Normalize, SplitModel, evaluating
+from arena.engine.stages.stage import AnyStage, Stage, Workbench
+from arena.state import capture, snapshot
+from arena.training.deployment import Trained, accuracy
+from arena.training.federated import Federation
+from arena.training.hooks import Hooks
+from arena.training.recipe import Blueprint, Recipe
+
+NORMALISATION_IMAGES = 2000
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingLog:
+    curves: dict[str, list[float]]
+    guarantee: str | None
+
+
+class ModelState(TypedDict):
+    weights: dict[str, torch.Tensor]
+    private: list[Any]
+
+
+States = dict[int | str, ModelState]
+"""By epoch, or "final"."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Train(Stage[TrainingLog, States]):
+    name = "Train"
+    kind = "train"
+    values_type = TrainingLog
+    blueprint: Blueprint
+    phase: Phase
+    recipe: Recipe
+    role: str
+    previous: "Train | None" = None
+    kept_epochs: tuple[int, ...] = ()
+
+    @property
+    def parents(self) -> Sequence[AnyStage]:
+        return [self.previous] if self.previous else []
+
+    @property
+    def plugins(self) -> Sequence[Any]:
+        return [self.blueprint.model, *training_parts(self.phase.defense)]
+
+    @property
+    def activity(self) -> str:
+        return " ".join([self.role, *(type(plugin).__name__ for plugin in self.plugins)])
+
+    def settings(self) -> Any:
+        phase = {key: value for key, value in vars(self.phase).items() if key != "defense"}
+        return [self.blueprint.cut, phase, self.recipe.described(), self.role, self.kept_epochs]
+
+    def run(self, bench: Workbench) -> tuple[TrainingLog, States]:
+        federation = self.federation(bench)
+        kept = self.play(federation, bench)
+        hooks = federation.clients[0].hooks
+        guarantee = None if self._follows_private_phase() else hooks.guarantee()
+        return TrainingLog(curves=dict(bench.ctx.curves), guarantee=guarantee), kept
+
+    def federation(self, bench: Workbench) -> Federation:
+        ctx, data, classes = bench.ctx, bench.images(self.role), bench.splits.classes(self.role)
+        defenses = training_parts(self.phase.defense)
+        model, hooks = self.blueprint.build(defenses, data, classes, ctx.device)
+        if self.previous:
+            self._inherit(model, bench.tensors(self.previous)["final"]["weights"])
+        if self.phase.fit_normalisation:
+            fit_normalisation(model, data)
+        return Federation(model, hooks, data, classes, self.phase, self.recipe, ctx)
+
+    def play(self, federation: Federation, bench: Workbench) -> States:
+        model, hooks = federation.clients[0].model, federation.clients[0].hooks
+        kept: States = {}
+        for epoch in federation.epochs(kept=kept):
+            if self.role == "private":
+                bench.ctx.log("accuracy", _accuracy_so_far(model, hooks, bench))
+            if epoch in self.kept_epochs:
+                kept[epoch] = _state(model, hooks)
+        kept["final"] = _state(model, hooks)
+        for epoch in self.kept_epochs:  # After an alarm, the model stays as it is.
+            kept.setdefault(epoch, kept["final"])
+        return kept
+
+    def _follows_private_phase(self) -> bool:
+        earlier = self.previous
+        return bool(earlier and (earlier.role == "private" or earlier._follows_private_phase()))
+
+    def _inherit(self, model: SplitModel, weights: dict[str, torch.Tensor]) -> None:
+        for name in ("client", "server") if self.phase.inherit_server else ("client",):
+            prefix = f"{name}."
+            own = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+            model.get_submodule(name).load_state_dict(own)
+
+    def trained(
+        self, bench: Workbench, parts: Sequence[Defense], epoch: int | None = None
+    ) -> Trained:
+        """This stage's model, behind `parts`: those that trained it and any added later."""
+        state = bench.tensors(self)[epoch or "final"]
+        classes = bench.splits.classes(self.role)
+        return Trained(self.blueprint, parts, classes, state["weights"], state["private"])
+
+
+def fit_normalisation(model: SplitModel, data: Images) -> None:
+    normalise = next(layer for layer in model.modules() if isinstance(layer, Normalize))
+    normalise.fit(data[:NORMALISATION_IMAGES].floats())
+
+
+def _state(model: SplitModel, hooks: Hooks) -> ModelState:
+    private = [capture(vars(part)) for part in hooks.having("release")]
+    return {"weights": snapshot(model.state_dict()), "private": private}
+
+
+def _accuracy_so_far(model: SplitModel, hooks: Hooks, bench: Workbench) -> float:
+    def predict(x: torch.Tensor) -> torch.Tensor:
+        return model.finish(hooks.release(model.client(x), x, training=True))[1]
+
+    with evaluating(model):
+        return accuracy(predict, bench.images("test"))

@@ -1,0 +1,1 @@
+"""Boards and matches in MLflow, and the server behind `arena ui`."""

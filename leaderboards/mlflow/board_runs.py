@@ -1,0 +1,198 @@
+"""A board as an MLflow experiment: one run per defense, behind a saved view that shows ranks."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from arena.hashing import digest
+from arena.leaderboards.mlflow import saved_views
+from arena.leaderboards.mlflow.match_runs import MatchRuns, magnified, mlflow_key
+from arena.leaderboards.pages.pictures import thumbnail
+from arena.leaderboards.pages.report import REPORT
+from arena.leaderboards.pages.shelf import write_files
+from arena.leaderboards.tables import explaining, wording
+from arena.leaderboards.tables.formats import markdown_text
+from arena.ranking.boards import Board
+from arena.ranking.rows import Row
+from arena.ranking.standings import Standing
+from arena.store.records import UNDEFENDED
+from arena.store.sheets import Sheet
+
+_VIEW = "board"
+_DIGITS, _LISTED, _DESCRIPTION = 4, 20, 5000
+_BAND = 1_000_000
+_RELOADING = (
+    "MLflow forgets the score columns on a reload. Ranked view brings them back, and Override "
+    "saved view keeps them."
+)
+
+
+def _metrics(row: Row, sheet: Sheet) -> dict[str, float]:
+    return {
+        mlflow_key(name): float(f"{value:.{_DIGITS}g}" if isinstance(value, float) else value)
+        for name, value in (row | magnified(row, sheet)).items()
+        if isinstance(value, int | float) and not isinstance(value, bool)
+    }
+
+
+def _age(standing: Standing, row: Row) -> int:
+    """In milliseconds. MLflow's own pages put the newest run first, so a better row is younger.
+
+    It depends on this row alone, since a run's start cannot be changed when a rival arrives.
+    """
+    if not row["rank"]:
+        return 3 * _BAND
+    within = _BAND / 2 - _BAND / 100 * math.asinh(1e6 * standing.privacy)
+    return round(min(max(within, 0), _BAND)) + (_BAND if row["status"] == "over_budget" else 0)
+
+
+class BoardRuns:
+    def __init__(self, board: Board, matches: MatchRuns) -> None:
+        self.board, self.matches = board, matches
+        self.tracking, self.client = matches.tracking, matches.client
+        info, track = board.info, board.sheet.name
+        name = f"{info.name} {track} board ({info.id})"
+        self.experiment = self.tracking.experiment(f"{info.id}-{track}", name)
+        self.path = f"#/experiments/{self.experiment.experiment_id}"
+
+    @property
+    def link(self) -> str:
+        """Relative to the server."""
+        return saved_views.link(self.experiment, _VIEW)
+
+    def sync(
+        self, edition: str, report: Callable[[], dict[str, bytes]], tracks: Sequence["BoardRuns"]
+    ) -> None:
+        sheet, created = self.board.sheet, self.experiment.creation_time
+        wanted = {
+            s.entry.version: (s.name, _metrics(row, sheet).keys(), created - _age(s, row))
+            for s, row in zip(self.board.standings, self.board.rows, strict=True)
+        }
+        runs: dict[str, Any] = {}
+        for run in sorted(self.tracking.runs(self.experiment), key=lambda run: run.info.run_id):
+            if version := run.data.tags.get("arena.row"):
+                # Neither a metric nor a start can be taken back, so such a row starts afresh.
+                _, metrics, start = wanted.get(version, ("", {}.keys(), None))
+                fits = run.info.start_time == start and run.data.metrics.keys() <= metrics
+                if not fits or runs.setdefault(version, run) is not run:
+                    self.tracking.remove(run)
+        for version, (name, _, start) in wanted.items():
+            if version not in runs:
+                tags = {"arena.row": version, "mlflow.runName": name[:250]}
+                runs[version] = self.client.create_run(self.experiment.experiment_id, start, tags)
+        # A run of its own would show up as a row, so the control's run holds the report.
+        control = min(self.board.standings, key=lambda standing: standing.name != UNDEFENDED)
+        holder = runs[control.entry.version]
+        report_link = f"[Full report]({self.path}/runs/{holder.info.run_id}/artifacts/{REPORT})"
+        for standing, row in zip(self.board.standings, self.board.rows, strict=True):
+            self._write_row(runs[standing.entry.version], standing, row, report_link)
+        is_there = REPORT in self.matches.artifacts(holder)
+        if holder.data.tags.get("arena.report") != edition or not is_there:
+            self._write_report(holder.info.run_id, report())
+            self.client.set_tag(holder.info.run_id, "arena.report", edition)
+        self._describe(report_link, tracks)
+
+    def _write_row(self, run: Any, standing: Standing, row: Row, report_link: str) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
+        seeds = wording.seed_count(row["seeds"])
+        tags = {
+            "mlflow.runName": standing.name[:250],
+            "mlflow.note.content": self._description(standing, row, report_link),
+            "status": row["status"],
+            "attack": wording.attack_name(row["attack"], row["epoch"]),
+            "notes": ", ".join([*["tied"] * row["tied"], *wording.remarks(row), seeds])
+            + (f": {row['reason'][:300]}" if row["reason"] else ""),
+        }
+        stamp = digest(row, tags, self.matches.pictures_allowed)
+        is_written = run.data.tags.get("arena.stamp") == stamp and run.info.status == "FINISHED"
+        if is_written and not self.matches.pictures_lost:
+            return
+        parameters = {mlflow_key(name): text for name, text in standing.entry.parameters.items()}
+        now, run_id = int(time.time() * 1000), run.info.run_id
+        # Of two values the later timestamp wins, and a colleague's clock may be ahead.
+        now = max(now, int(run.data.tags.get("arena.written", 0)) + 1)
+        self.client.log_batch(
+            run_id,
+            [
+                Metric(name, value, now, 0)
+                for name, value in _metrics(row, self.board.sheet).items()
+            ],
+            [
+                Param(name, value[:6000])
+                for name, value in parameters.items()
+                if name not in run.data.params
+            ],
+            tags=[RunTag(k, v) for k, v in (tags | {"arena.written": str(now)}).items()],
+        )
+        if row["rank"] and self.matches.pictures_allowed:
+            match = standing.result.matches[0]
+            if image := thumbnail(match, self.matches.results, self.board.sheet):
+                self.client.log_image(run_id, image, "reconstructions.png")
+        self.client.set_tag(run_id, "arena.stamp", stamp)
+        trained = round(1000 * (row["training_seconds"] or 0))
+        self.client.set_terminated(run_id, "FINISHED", run.info.start_time + trained)
+
+    def _description(self, standing: Standing, row: Row, report_link: str) -> str:
+        matches = f"#/experiments/{self.matches.experiment.experiment_id}"
+        own = f"tags.defense_version = '{standing.entry.version}'"
+        view = self._match_view(standing.entry.version, standing.name, own)
+        lines = [f"{report_link} · [All its matches]({view})", ""]
+        if row["reason"]:
+            lines.append(f"{row['status'].capitalize()}: {markdown_text(row['reason'][:1000])}\n")
+        score, label = self.board.sheet.ranking, standing.roster.label
+        listed = sorted(standing.counted, key=lambda m: (m.seed, label(m.attack), m.epoch or 0))
+        for match in listed[:_LISTED]:
+            if run_id := self.matches.run_id(match):
+                name = markdown_text(wording.attack_name(label(match.attack), match.epoch)[:100])
+                result = wording.number(score, match.scores.get(score.name))
+                lines.append(f"- [{name}, seed {match.seed}]({matches}/runs/{run_id}): {result}")
+        if len(listed) > _LISTED:
+            lines.append(f"- [and {len(listed) - _LISTED} more]({view})")
+        return "\n".join(lines)
+
+    def _match_view(self, key: str, name: str, also: str = "") -> str:
+        """A view sets the filter too, so that none lingers from the page before."""
+        sheet = self.board.sheet
+        query = " and ".join(filter(None, [f"params.track = '{sheet.name}'", also]))
+        return saved_views.save(
+            self.client,
+            self.matches.experiment,
+            saved_views.View(
+                key=f"{sheet.name}-{key}",
+                name=f"{sheet.name}: {name}",
+                metrics=[sheet.ranks_by, "accuracy", *sheet.beside],
+                ascending=sheet.ranking.private == "higher",
+                tags={"flags": 160},
+                query=query,
+            ),
+        )
+
+    def _write_report(self, run_id: str, files: dict[str, bytes]) -> None:
+        with TemporaryDirectory() as folder:
+            write_files(files, Path(folder))
+            self.client.log_artifacts(run_id, folder)
+
+    def _describe(self, report_link: str, tracks: Sequence["BoardRuns"]) -> None:
+        board, sheet = self.board, self.board.sheet
+        metrics, tags = ["rank", "accuracy", sheet.ranks_by], {"notes": 260, "attack": 120}
+        view = saved_views.View(_VIEW, "Ranked board", metrics, True, tags, sheet.beside)
+        saved_views.save(self.client, self.experiment, view)
+        headline = markdown_text(f"{board.info.note} {explaining.finding(board)}".strip())
+        links = [f"[Ranked view]({self.link})", report_link]
+        links.append(f"[All matches]({self._match_view('all', 'all')})")
+        links += [f"[{t.board.sheet.name} track]({t.link})" for t in tracks if t is not self]
+        lines = [f"{' · '.join(links)} · {headline}", ""]
+        for remark in (*wording.warnings(board), *wording.notes(board, signs=False), _RELOADING):
+            line = f"- {markdown_text(remark[:400])}"
+            if len("\n".join([*lines, line])) < _DESCRIPTION - 100:
+                lines.append(line)
+            elif "more in the report" not in lines[-1]:
+                lines.append("- There is more in the report.")
+        if self.experiment.tags.get("mlflow.note.content") != (text := "\n".join(lines)):
+            self.client.set_experiment_tag(
+                self.experiment.experiment_id, "mlflow.note.content", text
+            )

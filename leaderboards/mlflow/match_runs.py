@@ -1,0 +1,221 @@
+"""One MLflow run per match. Each carries its record, so a shared server can be ranked."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from arena.leaderboards.mlflow.tracking import Tracking
+from arena.leaderboards.pages.pictures import thumbnail
+from arena.leaderboards.tables.wording import attack_name
+from arena.store.boards import roster_from
+from arena.store.cache import StageCache
+from arena.store.records import BoardInfo, Entry, Match
+from arena.store.roster import Roster
+from arena.store.sheets import Sheet
+
+_OLD_TAG = "arena.match"
+# A tag holds 8,000 characters, so the match and its two entries have one each.
+_MATCH_TAG, _ENTRY_TAGS = "arena.record", ("arena.defense", "arena.attack")
+_RUN_STATUS = {"done": "FINISHED", "failed": "FAILED"}
+_MAX_ERROR, _MAX_POINTS = 1000, 200
+
+
+def mlflow_key(text: str) -> str:
+    return re.sub(r"[^\w.-]|\.\.", "_", text, flags=re.ASCII)[:200]
+
+
+def _record_tags(match: Match, roster: Roster) -> dict[str, str]:
+    """Short enough for tags. The parameters are in the run as such."""
+    error = match.error and match.error[:_MAX_ERROR]
+    entries = [roster.entries[version] for version in (match.defense, match.attack)]
+    records: list[Match | Entry] = [
+        replace(match, error=error, stages=match.stages[:2], attack_stages=[]),
+        *(replace(entry, parameters={}) for entry in entries),
+    ]
+    texts = (json.dumps(asdict(record), ensure_ascii=False) for record in records)
+    return dict(zip((_MATCH_TAG, *_ENTRY_TAGS), texts, strict=True))
+
+
+def _standing(match: Match) -> tuple[bool, float]:
+    """Of two attempts at one match, a result beats a failure, and then the later wins."""
+    return match.status == "done", match.played
+
+
+def magnified(scores: Mapping[str, Any], sheet: Sheet) -> dict[str, float]:
+    """The ranking score in a unit that survives MLflow's Compare, which keeps three decimals."""
+    value, is_small = scores.get(sheet.ranks_by), (sheet.ranking.digits or 0) > 3
+    return {f"{sheet.ranks_by}_millionths": 1e6 * value} if is_small and value is not None else {}
+
+
+class MatchRuns:
+    def __init__(self, tracking: Tracking, info: BoardInfo, results: StageCache) -> None:
+        self.tracking, self.info, self.results = tracking, info, results
+        self.client = tracking.client
+        name = f"{info.name} matches ({info.id})"
+        self.experiment = tracking.experiment(f"{info.id}-matches", name)
+        self.logged: dict[str, tuple[Any, Match]] = {}
+        self.refresh()
+        self.pictures_lost = self._has_lost_pictures()
+
+    def artifacts(self, run: Any) -> set[str]:
+        return {file.path for file in self.client.list_artifacts(run.info.run_id)}
+
+    def _has_lost_pictures(self) -> bool:
+        """Judged by one run, since the artifacts are deleted as a folder."""
+        pictured = (
+            run
+            for run, m in self.logged.values()
+            if run.data.tags.get("arena.pictures") == "yes" and self._thumbnail(m)
+        )
+        return any(not self.artifacts(run) for run in itertools.islice(pictured, 1))
+
+    def _thumbnail(self, match: Match) -> Any:
+        sheets = (sheet for sheet in self.info.sheets if sheet.name == match.track)
+        return next((thumbnail(match, self.results, sheet) for sheet in sheets), None)
+
+    @property
+    def pictures_allowed(self) -> bool:
+        return self.tracking.named_uri is None or self.info.pictures_may_leave
+
+    def refresh(self) -> Roster:
+        """Read what is there, and merge runs that two drivers logged at the same moment."""
+        runs = list(self.tracking.runs(self.experiment))
+        runs.sort(key=lambda run: (run.info.status != "FINISHED", run.info.run_id))
+        self.logged, matches, entries = {}, [], []
+        for run in runs:
+            tags = run.data.tags
+            if not (text := tags.get(_MATCH_TAG) or tags.get(_OLD_TAG)):
+                continue
+            value = json.loads(text)
+            for match in roster_from([], [value]).records.values():
+                if self.logged.setdefault(match.slot, (run, match))[0] is not run:
+                    self.tracking.remove(run)
+                    continue
+                matches.append(value)
+                entries += [json.loads(tags[name]) for name in _ENTRY_TAGS if name in tags]
+        return roster_from(sorted(entries, key=lambda entry: entry["played"]), matches)
+
+    def sync(self, local: Roster) -> Roster:
+        """Log what is missing, remove what is outdated, and return everyone's roster."""
+        shared = self.refresh()
+        # Of two records of an entry the later stands, unless ours has been dropped.
+        entries = [*shared.entries.values(), *local.entries.values()]
+        entries.sort(key=lambda entry: (entry.mark == "dropped", entry.played))
+        matches = sorted([*shared.records.values(), *local.records.values()], key=_standing)
+        merged = Roster(entries, matches)
+        shown = {match.slot: match for match in merged.matches}
+        for slot in self.logged.keys() - shown.keys():
+            self.tracking.remove(self.logged.pop(slot)[0])
+        for slot, match in shown.items():
+            if slot in local.records:
+                self.log(match, merged)
+        return merged
+
+    def run_id(self, match: Match) -> str | None:
+        return self.logged[match.slot][0].info.run_id if match.slot in self.logged else None
+
+    def log(self, match: Match, roster: Roster) -> None:
+        run, old = self.logged.get(match.slot, (None, None))
+        if match.status == "pending" or (old and _standing(old) > _standing(match)):
+            return
+        defense, attack = roster.label(match.defense), roster.label(match.attack)
+        name = f"{defense} vs {attack_name(attack, match.epoch)}, seed {match.seed}"
+        tags = _record_tags(match, roster) | {
+            "mlflow.runName": name[:250],
+            "defense_version": match.defense,
+            "flags": " ".join(match.flags if roster.counts(match) else ["stale"]),
+            "error": (match.error or "")[:_MAX_ERROR],
+        }
+        if (
+            run
+            and old
+            and old.status == "done"
+            and (old.scores, old.search) != (match.scores, match.search)
+        ):
+            self.tracking.remove(run)  # Its metrics cannot be taken back.
+            run = None
+        pictures = "yes" if self.pictures_allowed else "no"
+        whole = (
+            run is not None
+            and run.info.status == _RUN_STATUS[match.status]
+            and not self.pictures_lost
+            and pictures in (run.data.tags.get("arena.pictures"), "no")
+        )
+        if run is None:
+            run = self.client.create_run(self.experiment.experiment_id, tags=tags)
+        elif not whole:
+            self.client.update_run(run.info.run_id, status="RUNNING")
+        elif all(run.data.tags.get(key) == value for key, value in tags.items()):
+            return
+        if whole:
+            self._write(run, tags, {}, [])
+        else:
+            self._fill(run, match, roster, tags | {"arena.pictures": pictures})
+        self.logged[match.slot] = (self.client.get_run(run.info.run_id), match)
+
+    def _curves(self, match: Match) -> dict[str, list[float]]:
+        if match.status != "done":
+            return {}
+        attacks = filter(None, map(self.results.receipt, match.attack_stages[:2]))
+        curves = {f"attack.{n}": curve for found in attacks for n, curve in found.curves.items()}
+        release = self.results.receipt(match.stages[1])
+        trained = release.values["curves"] if release else {}
+        tried = [point for point in (match.search.points if match.search else ()) if point.accuracy]
+        for point in tried:
+            figures = {"validation_accuracy": point.accuracy, "score": point.score}
+            for name, value in (figures | point.parameters).items():
+                curves.setdefault(f"search.{name}", []).append(value or 0)
+        return curves | {f"train.{name}": curve for name, curve in trained.items()}
+
+    def _fill(self, run: Any, match: Match, roster: Roster, tags: dict[str, str]) -> None:
+        scores = {**match.scores, "seconds": match.seconds}
+        for sheet in (sheet for sheet in self.info.sheets if sheet.name == match.track):
+            scores |= magnified(match.scores, sheet)
+        if match.effort:
+            scores |= {"budget": match.effort.budget, "last_gain": match.effort.last_gain}
+        points = [(name, value, 0) for name, value in scores.items() if value is not None]
+        for name, curve in self._curves(match).items():
+            stride = math.ceil(len(curve) / _MAX_POINTS) or 1
+            points += [(name, curve[i], i + 1) for i in range(len(curve) - 1, -1, -stride)]
+        params = {
+            "track": match.track,
+            "seed": str(match.seed),
+            "epoch": str(match.epoch or "final"),
+        }
+        for entry in (roster.entries[match.defense], roster.entries[match.attack]):
+            params[entry.role] = entry.label
+            params |= {f"{entry.role}.{key}": value for key, value in entry.parameters.items()}
+        chosen = match.search.chosen if match.search else {}
+        self._write(run, tags, params | {f"chosen.{k}": str(v) for k, v in chosen.items()}, points)
+        if self.pictures_allowed and (image := self._thumbnail(match)):
+            self.client.log_image(run.info.run_id, image, "reconstructions.png")
+        # So that Duration is the attack's.
+        end = run.info.start_time + round(1000 * (match.seconds or 0))
+        self.client.set_terminated(run.info.run_id, _RUN_STATUS[match.status], end)
+
+    def _write(
+        self,
+        run: Any,
+        tags: dict[str, str],
+        params: dict[str, str],
+        points: list[tuple[str, float, int]],
+    ) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
+        # The run's own start time makes a repeated batch a no-op; parameters cannot be rewritten.
+        stamp = run.info.start_time
+        new = {mlflow_key(name): value for name, value in params.items()}
+        self.client.log_batch(
+            run.info.run_id,
+            [Metric(mlflow_key(name), value, stamp, step) for name, value, step in points],
+            [
+                Param(name, value[:6000])
+                for name, value in new.items()
+                if name not in run.data.params
+            ],
+            [RunTag(name, value) for name, value in tags.items()],
+        )

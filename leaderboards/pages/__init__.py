@@ -1,0 +1,1 @@
+"""Boards as HTML pages, with their plots and pictures."""

@@ -1,0 +1,161 @@
+"""The plots of one board."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from arena.leaderboards.pages import drawing
+from arena.leaderboards.pages.drawing import CONTROL_STYLE, GREY, MAX_LEGEND, Legend
+from arena.notices import examples
+from arena.ranking.boards import Board
+from arena.ranking.rows import Row
+from arena.ranking.standings import Standing
+from arena.store.records import UNDEFENDED, Search
+
+
+def _complete(board: Board) -> list[tuple[Standing, Row]]:
+    return [(s, row) for s, row in zip(board.standings, board.rows, strict=True) if row["rank"]]
+
+
+def _trade_off(board: Board, axes: Axes) -> Legend:
+    score, complete, styles = board.sheet.ranks_by, _complete(board), drawing.styles()
+    families: dict[str, list[tuple[Standing, Row]]] = defaultdict(list)
+    for standing, row in complete:
+        families[standing.entry.family].append((standing, row))
+    legend: Legend = []
+    for family, members in sorted(families.items(), key=lambda item: item[1][0][1]["rank"]):
+        members.sort(key=lambda member: member[1][score])
+        style = CONTROL_STYLE if family == UNDEFENDED else next(styles)
+        x, y = ([row[key] for _, row in members] for key in (score, "accuracy"))
+        x_bars, y_bars = (
+            drawing.bars(s.by_seed(k) for s, _ in members) for k in (score, "accuracy")
+        )
+        axes.errorbar(x, y, y_bars, x_bars, "none", ecolor=style["color"], alpha=0.4, linewidth=1)
+        (line,) = axes.plot(
+            x, y, linestyle="-" if len(x) > 1 else "", zorder=3, alpha=0.85, **style
+        )
+        ranks = examples(sorted({row["rank"] for _, row in members}), 4)
+        legend.append((line, f"{ranks}: {family if len(x) > 1 else members[0][0].name}"))
+    legend = drawing.shortened(legend, len(legend), "more; see the table")
+    front = sorted((row[score], row["accuracy"]) for _, row in complete if row["pareto"])
+    if front:
+        (ring,) = axes.plot(*zip(*front, strict=True), "o:", ms=16, mfc="none", color=GREY, lw=1)
+        legend.append((ring, "Pareto front"))
+    row = complete[0][1]
+    floor = row["accuracy"] + (row["points_lost"] - board.info.accuracy_budget) / 100
+    if floor > 0:
+        legend.append((axes.axhline(floor, color=GREY, linestyle="--", lw=1), "accuracy budget"))
+    legend += _guess(board, row, axes.axvline)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_ylabel("Task accuracy")
+    axes.set_xlabel(f"{board.sheet.axis} (more private →)")
+    axes.margins(y=0.14)
+    if board.sheet.ranking.digits is None:
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.set_xlim(-0.04, 1.04)
+    elif all(row[score] > 0 for _, row in complete):
+        drawing.logarithmic(axes.xaxis)
+    axes.xaxis.set_inverted(board.sheet.ranking.private == "lower")
+    _number_points(axes, [(row[score], row["accuracy"], row["rank"]) for _, row in complete])
+    return legend
+
+
+def _number_points(axes: Axes, points: list[tuple[float, float, int]]) -> None:
+    """Write each point's rank. Points that cover each other share a label, so none is hidden."""
+    axes.autoscale_view()
+    to_axes = axes.transData + axes.transAxes.inverted()
+    groups: list[tuple[Any, tuple[float, float], list[int]]] = []
+    for x, y, rank in points:
+        place = to_axes.transform((x, y))
+        near = next((ranks for at, _, ranks in groups if abs(at - place).max() < 0.045), None)
+        if near is None:
+            groups.append((place, (x, y), [rank]))
+        else:
+            near.append(rank)
+    for _, point, ranks in groups:
+        text = examples(sorted(set(ranks)), 4)
+        axes.annotate(text, point, (0, 10), textcoords="offset points", ha="center", size=8.5)
+
+
+def _guess(board: Board, row: Row, draw_line: Callable[..., Line2D]) -> Legend:
+    values = [row[control] for control in board.sheet.controls[:1] if row[control] is not None]
+    return [(draw_line(value, color=GREY, ls="-.", lw=1), "no information") for value in values]
+
+
+def _by_epoch(board: Board, axes: Axes) -> Legend:
+    legend: Legend = []
+    styles, complete = drawing.styles(), _complete(board)
+    last = board.info.last_epoch
+    for standing, _ in complete[:MAX_LEGEND]:
+        strongest_last = sorted(standing.series.items(), key=lambda item: -item[1].privacy)
+        worst = {e or last: series.mean(board.sheet.ranks_by) for (_, e), series in strongest_last}
+        style = CONTROL_STYLE if standing.name == UNDEFENDED else next(styles)
+        (line,) = axes.plot(*zip(*sorted(worst.items()), strict=True), **style)
+        legend.append((line, standing.name))
+    legend = drawing.shortened(legend, len(complete), "more are not drawn")
+    legend += _guess(board, complete[0][1], axes.axhline)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(
+        xlabel="Training epoch", ylabel=board.sheet.axis, ylim=(min(0, axes.get_ylim()[0]), None)
+    )
+    return legend
+
+
+def _searched(board: Board) -> list[Standing]:
+    return [standing for standing, _ in _complete(board) if standing.searches]
+
+
+def _curves(board: Board, axes: Axes) -> Legend:
+    """Every seed's points; the first seed's are the largest, and joined."""
+    legend: Legend = []
+    chosen, first = [], _searched(board)[0].searches[0]
+    for standing, style in zip(_searched(board)[:MAX_LEGEND], drawing.styles(), strict=False):
+        curve, *others = map(_places, standing.searches)
+        joined = "-" if len(standing.searches[0].chosen) == 1 else ""
+        (line,) = axes.plot(*zip(*curve.values(), strict=True), linestyle=joined, lw=1, **style)
+        for other in others:
+            faint: dict[str, Any] = style | {"markersize": 3.5, "alpha": 0.4, "linestyle": ""}
+            axes.plot(*zip(*other.values(), strict=True), **faint)
+        legend.append((line, standing.name))
+        chosen.append(curve[tuple(standing.searches[0].chosen.values())])
+    floor = chosen[0][1] + ((first.points_lost or 0) - first.budget) / 100
+    (ring,) = axes.plot(*zip(*chosen, strict=True), "o", ms=16, mfc="none", color=GREY)
+    edge = axes.axhline(floor, color=GREY, ls="--", lw=1)
+    (guide,) = (sheet.ranking for sheet in board.info.sheets if sheet.name == first.guide)
+    low, high = axes.get_ylim()
+    axes.set_ylim(max(low, floor - 0.1), min(high, axes.dataLim.y1 + 0.01))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_ylabel("Validation accuracy")
+    axes.set_xlabel(f"{guide.heading} of a short attack (more private →)")
+    if axes.dataLim.x0 > 0:
+        drawing.logarithmic(axes.xaxis)
+    axes.xaxis.set_inverted(guide.private == "lower")
+    legend = drawing.shortened(legend, len(_searched(board)), "more are not drawn")
+    return [*legend, (ring, "chosen"), (edge, "accuracy budget")]
+
+
+def _places(search: Search) -> dict[tuple[float, ...], tuple[float, float]]:
+    """The score and accuracy of each setting that did not diverge, in the settings' order."""
+    places = {
+        tuple(point.parameters[key] for key in search.chosen): (point.score, point.accuracy)
+        for point in search.points
+        if point.score is not None and point.accuracy is not None
+    }
+    return dict(sorted(places.items()))
+
+
+def plots(board: Board) -> dict[str, dict[str, bytes]]:
+    """Each plot that the board has data for, as `svg`, as a narrow `phone` SVG and as `pdf`."""
+    if not _complete(board):
+        return {}
+    drawers = {"trade-off": _trade_off}
+    if any(epoch for _, epoch in board.standings[0].opponents):
+        drawers["epochs"] = _by_epoch
+    if _searched(board):
+        drawers["curves"] = _curves
+    return {name: drawing.rendered(partial(draw, board)) for name, draw in drawers.items()}

@@ -1,0 +1,1 @@
+"""Boards as tables and sentences, for the terminal and for files."""

@@ -1,0 +1,125 @@
+"""A board for a stranger: what it found, what its words mean, and how to play it again."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from arena.leaderboards.tables import wording
+from arena.notices import examples
+from arena.ranking.boards import Board
+from arena.ranking.commands import FROM_PYTHON, run_command
+from arena.ranking.rows import Row
+from arena.store.records import UNDEFENDED, Entry
+
+_TERMS = {
+    UNDEFENDED: "The model with no defense, which every board has for comparison.",
+    "Accuracy": "The share of test images that the defended model classifies rightly.",
+    "Rank": "By privacy, among the entries within the accuracy budget. A tie (=) concerns the "
+    "privacy score alone.",
+    "Attack": "The strongest one, whose scores the row shows.",
+    "Pareto": "No other entry is at least as accurate and as private, and better in one of them.",
+    "over budget": "It loses more accuracy than the budget allows, so it ranks after the others.",
+    "Controls": "Guesses made without anything from the defended model. An attack that does no "
+    "better has shown nothing.",
+}
+
+
+def finding(board: Board) -> str:
+    """Whether any of these defenses protects anything."""
+    rows = [row for row in board.rows if row["rank"]]
+    tried = [row for row in rows if row["defense"] != UNDEFENDED]
+    within = [row for row in tried if row["status"] == "ranked"]
+    if not rows:
+        return "No entry is complete yet, so this board shows nothing."
+    if all("uninformative" in row["flags"] for row in rows):
+        return "This board shows nothing: its attacks are no better than a guess, even undefended."
+    if not within:
+        budget = f"{board.info.accuracy_budget:g} points of accuracy"
+        none = f"Every defense loses over {budget}." if tried else "No defense has played yet."
+        return f"{none} {_beside_controls(board, None)}".strip()
+    if held := [row["defense"] for row in within if "unbroken" in row["flags"]]:
+        opening = (
+            f"Against {examples(held)}, no attack did better than a guess, which does not show "
+            "that none can."
+        )
+    elif any("uninformative" in row["flags"] for row in within):
+        opening = "Some of these scores come from attacks that are too weak to show anything."
+    else:
+        opening = (
+            "No defense here stops the leak at an acceptable price: against each one within the "
+            "accuracy budget, an attack does better than a guess."
+        )
+    return f"{opening} {_beside_controls(board, within[0])}"
+
+
+def _beside_controls(board: Board, best: Row | None) -> str:
+    score, parts = board.sheet.ranking, []
+    if best:
+        parts.append(f"{wording.number(score, best[score.name])} for the best, {best['defense']}")
+    for row in board.rows:
+        if row["defense"] == UNDEFENDED and row["rank"]:
+            parts.append(f"{wording.number(score, row[score.name])} with no defense")
+            guesses = [row[name] for name in board.sheet.controls if row[name] is not None]
+            if guesses:
+                parts.append(
+                    f"{wording.number(score, min(guesses, key=score.privacy))} for a guess"
+                )
+    return f"{score.heading} ({score.private} is more private) is {'; '.join(parts)}." * bool(parts)
+
+
+def glossary(board: Board, table: wording.Table) -> Iterator[tuple[str, str]]:
+    """Each term that the table uses."""
+    used = " ".join([*table.headings, *(cell for cells in table.cells for cell in cells)])
+    for column in board.sheet.columns:
+        if column.meaning and not column.best_of and wording.heading(column) in table.headings:
+            direction = f" A defender wants it {column.private}." * bool(column.private)
+            yield column.heading, column.meaning + direction
+    yield from ((term, text) for term, text in _TERMS.items() if term in f"{used} Controls")
+
+
+def entries(board: Board) -> dict[str, list[tuple[Entry, str]]]:
+    """The defenses and the attacks, each with its own parameters."""
+    roster = board.standings[0].roster
+    attacks = dict.fromkeys(version for version, _ in board.standings[0].opponents)
+    listed = {
+        "Defenses": [s.entry for s in board.standings if s.name != UNDEFENDED],
+        "Attacks": [roster.entries[version] for version in attacks],
+    }
+    return {
+        title: [(e, ", ".join(f"{k}={v}" for k, v in e.parameters.items())) for e in own]
+        for title, own in listed.items()
+    }
+
+
+def settings(boards: Sequence[Board]) -> list[tuple[str, str]]:
+    """The protocol's keys that have a value, without those of tracks that were not played."""
+    from arena.engine.protocol.schema import flattened  # A table alone does without pydantic.
+
+    info = boards[0].info
+    unplayed = {sheet.name for sheet in info.sheets} - {board.sheet.name for board in boards}
+    return [
+        (key, str(value))
+        for key, value in flattened(info.protocol)
+        if value not in (None, "", []) and not {"root", "defaults", *unplayed} & {*key.split(".")}
+    ]
+
+
+def reproduction(boards: Sequence[Board]) -> tuple[list[str], list[str]]:
+    """The commands that give these boards' ranked rows, and remarks on any other rows."""
+    runs: dict[tuple[frozenset[str], int], dict[str, Entry]] = {}
+    left_out: dict[str, None] = {}
+    for board in boards:
+        ranked = [s for s, row in zip(board.standings, board.rows, strict=True) if row["rank"]]
+        named = [standing.entry for standing in ranked if standing.entry.spec]
+        left_out |= {s.name: None for s in board.standings if s.entry not in named}
+        if named:
+            attacks = [ranked[0].roster.entries[version] for version, _ in ranked[0].opponents]
+            key = frozenset(entry.version for entry in named), 1 + ranked[0].seeds[-1]
+            runs.setdefault(key, {}).update({e.version: e for e in (*named, *attacks)})
+    commands = [run_command(boards[0].info, own.values(), key[1]) for key, own in runs.items()]
+    remarks = [f"This board was played {FROM_PYTHON}."] * (None in commands)
+    if left_out and None not in commands:
+        remarks.append(
+            f"Left out, as unranked or passed from Python as objects: {examples(list(left_out))}."
+        )
+    guard = ["--board", boards[0].info.id]  # With it, they refuse to play any other board.
+    return [shlex.join([*words, *guard]) for words in commands if words], remarks

@@ -1,0 +1,58 @@
+"""One table of every defense against every threat model."""
+
+from collections.abc import Sequence
+
+from arena.leaderboards.tables import wording
+from arena.ranking.boards import Board, boards_of
+from arena.ranking.rows import Row
+from arena.store.output import Played
+
+
+def threat_boards(played: Played) -> list[Board]:
+    """This protocol's, and for each track that it lacks, the folder's latest that has it."""
+    every = sorted(played.with_neighbours(), key=lambda one: (one is played, one.info.played))
+    latest = {board.sheet.name: board for one in every for board in boards_of(one)}
+    order = [sheet.name for sheet in played.info.sheets]
+    return [latest[name] for name in dict.fromkeys([*order, *latest]) if name in latest]
+
+
+def _cell(board: Board, row: Row | None) -> str:
+    if row is None or not row["rank"]:
+        return "not played" if row is None else str(row["status"])
+    marks = ["over budget"] * (row["status"] == "over_budget")
+    marks += [flag for flag in ("bypassed", "unbroken", "uninformative") if flag in row["flags"]]
+    pooled = (column for column in board.sheet.columns if column.pooled and row[column.name])
+    marks += [
+        f"{c.heading.lower()} {wording.number(c, row[c.name])}" for c in pooled if c.digits is None
+    ]
+    score = wording.number(board.sheet.ranking, row[board.sheet.ranks_by])
+    return f"{score} ({', '.join(marks)})" if marks else score
+
+
+def threat_table(boards: Sequence[Board], own: str) -> wording.Table:
+    """`own` is the id of the board whose accuracy is shown, and whose entries come first."""
+    ordered = sorted(boards, key=lambda board: board.info.id != own)
+    rows = [{row["defense"]: row for row in board.rows} for board in boards]
+    ours = {row["defense"]: row for b in ordered[::-1] if b.info.id == own for row in b.rows}
+    cells = [
+        [
+            name,
+            wording.number(wording.ACCURACY, ours[name]["accuracy"] if name in ours else None),
+            *(_cell(board, found.get(name)) for board, found in zip(boards, rows, strict=True)),
+        ]
+        for name in dict.fromkeys(row["defense"] for board in ordered for row in board.rows)
+    ]
+    headings = [f"{b.sheet.name}: {wording.heading(b.sheet.ranking)}" for b in boards]
+    notes = ["Each cell is the score under that threat model's strongest attack."]
+    for board in boards:
+        other = f" From another protocol, {board.info.name} (board {board.info.id})."
+        notes.append(
+            f"{board.sheet.name}: {board.sheet.title.lower()}.{other * (board.info.id != own)}"
+        )
+    return wording.Table(
+        "Every defense against every threat model",
+        ["Defense", wording.heading(wording.ACCURACY), *headings],
+        [False, True, *[False] * len(boards)],
+        cells,
+        notes,
+    )

@@ -1,0 +1,172 @@
+"""A board as people read it: numbers, warnings above the table, and notes beneath it."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from arena.notices import examples
+from arena.ranking.boards import Board
+from arena.ranking.rows import Row
+from arena.ranking.statistics import sampling_error, spread
+from arena.store.records import UNDEFENDED
+from arena.store.sheets import Column
+
+ACCURACY = Column(name="accuracy", heading="Accuracy", private="higher")
+FLAGS = {
+    "unconverged": "the strongest attack was still improving when its budget ended, so expect "
+    "more leakage than shown",
+    "uninformative": "the strongest attack does not beat the controls even on the undefended model",
+    "unbroken": "no attack beat the controls, which does not show that none can",
+    "naive": "only attackers that ignore the defense have played",
+    "near_budget": "its accuracy is within sampling error of the budget's edge, so other test "
+    "images could put it on the other side; tune it instead",
+    "worse_on_test": "it was tuned to fit the budget on validation images, but misses it on the "
+    "test images by more than sampling error explains",
+    "nothing_fits": "no setting that was tried fits the budget, so the cheapest is shown; move the "
+    "range",
+    "all_fits": "even the strongest end of the range fits the budget; widen the range",
+}
+LEARNT_SHARE = 1 / 3
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headings: list[str]
+    numeric: list[bool]
+    cells: list[list[str]]
+    notes: list[str]
+    warnings: list[str] = field(default_factory=list)
+    """Shown above it."""
+
+
+def one_line(text: str) -> str:
+    return _CONTROL_CHARACTERS.sub(" ", text)
+
+
+def number(column: Column, value: float | None, interval: float | None = None) -> str:
+    if value is None:
+        return "n/a"
+    known = [one for one in (value, interval) if one is not None]
+    if column.digits is None:
+        return " ± ".join(f"{100 * one:.1f}" for one in known) + "%"
+    return " ± ".join(f"{one:.{column.digits}f}" for one in known)
+
+
+def over_seeds(column: Column, values: Sequence[float]) -> str:
+    """Their mean, with its interval or else with their range."""
+    mean, (below, above, is_range) = fmean(values), spread(values)
+    if is_range and below + above:
+        low, high = number(column, mean - below), number(column, mean + above)
+        return f"{number(column, mean)} ({low}–{high})"
+    return number(column, mean, above if len(values) > 2 else None)
+
+
+def heading(column: Column) -> str:
+    return column.heading + {"higher": " ↑", "lower": " ↓", None: ""}[column.private]
+
+
+def remarks(row: Row) -> list[str]:
+    status = "" if row["status"] == "ranked" else row["status"].replace("_", " ")
+    words = [status, "Pareto" * row["pareto"], "converged" * bool(row["converged"])]
+    return list(filter(None, [*words, *row["flags"], row["guarantee"]]))
+
+
+def attack_name(label: str | None, epoch: int | None) -> str:
+    return (label or "") + (f" at epoch {epoch}" if epoch else "")
+
+
+def seed_count(count: int) -> str:
+    return "single seed" if count == 1 else f"{count} seeds"
+
+
+def warnings(board: Board) -> list[str]:
+    """Why none of its ranks should be trusted."""
+    info, accuracy, found = board.info, board.undefended_accuracy, []
+    if accuracy is None:
+        return []
+    chance = info.majority or 1 / max(2, len(info.class_names))
+    if accuracy - chance < LEARNT_SHARE * (1 - chance):
+        found.append(
+            f"The undefended model has barely learnt: it is {accuracy:.0%} accurate, and always "
+            f"naming the commonest class gets {chance:.0%}. A defense has little to spoil, so "
+            "the ranks say little. Raise training.epochs, or use more images or a pretrained model."
+        )
+    edge = min(accuracy, max(0.5, accuracy - info.accuracy_budget / 100))
+    error = 100 * sampling_error(edge, info.test_images) if info.test_images else 0
+    if 0 < info.accuracy_budget < error:
+        needed = math.ceil(info.test_images * (error / info.accuracy_budget) ** 2)
+        found.append(
+            f"{info.test_images:,} test images measure accuracy only to ±{error:.1f} points, so "
+            f"chance decides who is within the budget of {info.accuracy_budget:g}. That needs "
+            f"about {needed:,}: raise data.test, or accuracy_budget."
+        )
+    return found
+
+
+def notes(board: Board, signs: bool = True) -> list[str]:
+    """Without `signs`, for a table that has no arrows, intervals or marks for ties."""
+    rows = board.rows
+    if not rows:
+        return []
+    seeds = next((row for row in rows if row["rank"]), rows[0])["seeds"]
+    lines = [
+        board.info.note,
+        f"Most private first, among entries that lose at most {board.info.accuracy_budget:g} "
+        "points of accuracy; the others follow."
+        + " Arrows point to what a defender wants."
+        * signs,
+        "Single seed: no intervals, and close ranks may swap with another seed."
+        if seeds == 1
+        else f"Means over {seeds} seeds."
+        if not signs
+        else "Mean and range of 2 seeds, which are too few for an interval."
+        if seeds == 2
+        else f"Mean ± 95% interval over {seeds} seeds; or their range, where that would pass zero.",
+        board.unused_seeds,
+    ]
+    if any(row["tied"] for row in rows):
+        mark = "=" if signs else "“tied”"
+        lines.append(
+            f"{mark} marks entries whose privacy scores these measurements cannot tell apart."
+        )
+    if close := board.too_close():
+        pairs = [f"{name} from {' or '.join(below)}" for name, below in close.items()]
+        lines.append(f"Despite their ranks, these measurements cannot tell {examples(pairs)}.")
+    if any(standing.searches for standing in board.standings):
+        lines.append(
+            "A tuned setting was chosen for each seed on validation images, which also decide "
+            "whether it is within the budget. The accuracy shown is that of the test images."
+        )
+    lines += _track_notes(board)
+    if board.uninformative:
+        lines.append(
+            "Uninformative (no better than the controls on the undefended model): "
+            f"{', '.join(board.uninformative)}."
+        )
+    present, meanings = {flag for row in rows for flag in row["flags"]}, FLAGS | board.sheet.flags
+    lines += [f"{flag}: {meaning}." for flag, meaning in meanings.items() if flag in present]
+    reasons: dict[tuple[str, str], list[str]] = {}
+    for row in rows:
+        if row["reason"]:
+            reasons.setdefault((row["status"], row["reason"]), []).append(row["defense"])
+    for (status, reason), names in reasons.items():
+        lines.append(f"{status.capitalize()}, {examples(names)}: {reason}")
+    if reasons:
+        lines.append("Play what is missing, or take an entry off with arena drop -d or -a NAME.")
+    return list(filter(None, lines))
+
+
+def _track_notes(board: Board) -> list[str]:
+    complete = [row for row in board.rows if row["rank"]]
+    if not complete:
+        return []
+    row = next((row for row in complete if row["defense"] == UNDEFENDED), complete[0])
+    return [
+        note.text.format(*(number(board.sheet.by_name[name], row[name]) for name in note.scores))
+        for note in board.sheet.notes
+        if all(row[name] is not None for name in note.scores)
+    ]
