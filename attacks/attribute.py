@@ -33,7 +33,7 @@ def kernels(known: Tensor, asked: Tensor) -> Iterator[Tensor]:
     yield (-torch.cdist(rows, rows[: len(known)]).square() / 2).exp().double()
 
 
-@register("attribute")
+@register("attribute", version=1)
 @dataclass
 class Attribute(Attack):
     """Kernel ridge regression from the messages of up to `images` labelled images.

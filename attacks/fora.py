@@ -34,7 +34,7 @@ def mmd(ours: Tensor, theirs: Tensor) -> Tensor:
     return within(kernel[:count, :count]) + within(kernel[count:, count:]) - 2 * between
 
 
-@register("fora")
+@register("fora", version=1)
 @dataclass
 class Fora(Mimic):
     """Fit a stand-in for the client to the distribution of what is sent, and invert it.

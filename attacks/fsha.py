@@ -20,7 +20,7 @@ from arena.toolkit import Critic, StandIn, adam, forged_gradient, take_step
 CRITIC_RATE = 1e-3
 
 
-@register("fsha")
+@register("fsha", version=1)
 @dataclass
 class Fsha(Forger):
     """Forge gradients that make the client imitate an encoder of the attacker's.

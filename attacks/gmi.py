@@ -12,7 +12,7 @@ from arena import Attack, ClassView, Context, register, require
 from arena.toolkit import calibrated, cross_entropy_loss, search_points
 
 
-@register("gmi")
+@register("gmi", version=1)
 @dataclass
 class Gmi(Attack):
     """Latent search in a WGAN-GP that never saw the target.

@@ -53,7 +53,7 @@ class TrainedInverter(Attack):
             return torch.cat([inverter(z) for z in view.activations.split(32)])
 
 
-@register("l0")
+@register("l0", version=1)
 @dataclass
 class L0(TrainedInverter):
     """A plain convolutional inverter, 16 channels wide.
@@ -65,7 +65,7 @@ class L0(TrainedInverter):
     level = "l0"
 
 
-@register("l1")
+@register("l1", version=1)
 @dataclass
 class L1(TrainedInverter):
     """A residual inverter: 2 blocks, 16 channels wide.
@@ -77,7 +77,7 @@ class L1(TrainedInverter):
     level = "l1"
 
 
-@register("l2")
+@register("l2", version=1)
 @dataclass
 class L2(TrainedInverter):
     """A residual inverter: 4 blocks, 32 channels wide.
@@ -89,7 +89,7 @@ class L2(TrainedInverter):
     level = "l2"
 
 
-@register("l3")
+@register("l3", version=1)
 @dataclass
 class L3(TrainedInverter):
     """A residual inverter: 6 blocks, 64 channels wide.

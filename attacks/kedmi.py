@@ -101,7 +101,7 @@ class InversionGan(Preparation):
         return [net.state_dict() for net in nets]
 
 
-@register("kedmi")
+@register("kedmi", version=1)
 @dataclass
 class KedMi(Attack):
     """The inversion-specific GAN and distributional recovery; the switches give the ablation.

@@ -75,7 +75,7 @@ def patch_decoders(z: Tensor, images: Tensor) -> Iterator[Decoder]:
         yield decode
 
 
-@register("linear")
+@register("linear", version=1)
 @dataclass
 class Linear(Attack):
     """Ridge regression, per patch and over the whole activation, on `draws` noisy encodings.

@@ -59,7 +59,7 @@ def matchers(sent: Tensor, held: Tensor) -> Iterator[Matcher]:
             yield match
 
 
-@register("linkage")
+@register("linkage", version=1)
 @dataclass
 class Linkage(Attack):
     """Nearest neighbours among messages, by a likeness learnt from `pairs` altered copies.

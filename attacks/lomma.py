@@ -80,7 +80,7 @@ class Distillation(Preparation):
         return students.state_dict()
 
 
-@register("lomma")
+@register("lomma", version=1)
 @dataclass
 class Lomma(Attack):
     """KED-MI or GMI with the logit loss, which never saturates, and distilled students.

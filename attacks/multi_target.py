@@ -14,7 +14,7 @@ from arena import Attack, ClassView, Context, Preparation, register, require
 from arena.attacks.kedmi import base_attack
 
 
-@register("multi_target")
+@register("multi_target", version=1)
 @dataclass
 class MultiTarget(Attack):
     """KED-MI or GMI against several models at once.

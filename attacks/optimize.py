@@ -14,7 +14,7 @@ from arena import ActivationView, Attack, Context, register, require
 from arena.toolkit import batch_size, descend, mismatch, total_variation
 
 
-@register("optimize")
+@register("optimize", version=1)
 @dataclass
 class Optimize(Attack):
     """Gradient descent on the pixels, with total-variation smoothing.

@@ -17,7 +17,7 @@ from arena import register
 from arena.toolkit import Mimic
 
 
-@register("pcat")
+@register("pcat", version=1)
 @dataclass
 class Pcat(Mimic):
     """Fit a stand-in for the client to the server's own layers, and invert it.

@@ -148,7 +148,7 @@ class ConditionalGan(Preparation):
         return generator.state_dict()
 
 
-@register("plgmi")
+@register("plgmi", version=1)
 @dataclass
 class PlgMi(Attack):
     """A conditional GAN on pseudo-labelled public images, searched with a margin loss.

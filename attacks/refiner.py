@@ -17,7 +17,7 @@ from arena import ActivationView, Attack, Context, register, require
 from arena.toolkit import train_decoder
 
 
-@register("refiner")
+@register("refiner", version=1)
 @dataclass
 class Refiner(Attack):
     """A linear guess, corrected in `rounds` by a network that checks it through the client.

@@ -21,7 +21,7 @@ from arena.toolkit import Critic, Mimic, adam, take_step
 CRITIC_RATE = 2e-4
 
 
-@register("sdar")
+@register("sdar", version=1)
 @dataclass
 class Sdar(Mimic):
     """Fit a stand-in for the client to the server's layers and to a critic, and invert it.

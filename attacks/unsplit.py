@@ -29,7 +29,7 @@ def stretched(images: Tensor) -> Tensor:
     return ((images - low) / (high - low).clamp_min(1e-6)).clamp(0, 1)
 
 
-@register("unsplit")
+@register("unsplit", version=1)
 @dataclass
 class UnSplit(Attack):
     """Optimise the images and a clone of the client in turn, with no auxiliary data.

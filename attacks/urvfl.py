@@ -20,7 +20,7 @@ from arena.toolkit import Critic, take_step
 CRITIC_RATE = 2e-4
 
 
-@register("urvfl")
+@register("urvfl", version=1)
 @dataclass
 class Urvfl(Fsha):
     """Forge gradients that depend on the labels, as honest ones do.

@@ -15,7 +15,7 @@ from arena.toolkit import Inverter, Level, evaluating, ssim, train_inverter
 SURROGATE_IMAGES = 10_000
 
 
-@register("advnoise")
+@register("advnoise", version=1)
 @dataclass
 class AdversarialNoise(Defense):
     """Take one sign-gradient step of size epsilon away from a surrogate's reconstruction.

@@ -20,7 +20,7 @@ WARMUP_IMAGES = 10_000
 INVERTER_LR = 1e-3
 
 
-@register("attacker_aware")
+@register("attacker_aware", version=1)
 @dataclass
 class AttackerAware(Defense):
     """Add weight × max(0, SSIM − hinge) of a simulated attacker's reconstructions to the loss.

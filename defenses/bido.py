@@ -52,7 +52,7 @@ class _Taps:
             self.outputs[block] = output
 
 
-@register("bido")
+@register("bido", version=1)
 @dataclass
 class Bido(Defense):
     """Penalise the hidden layers' dependence on the image, and reward that on the label.

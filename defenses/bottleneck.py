@@ -22,7 +22,7 @@ class _Crop(nn.Module):
         return z[..., : self.height, : self.width]
 
 
-@register("bottleneck")
+@register("bottleneck", version=1)
 @dataclass
 class Bottleneck(Defense):
     """Squeeze the cut to a few channels, and by a stride.

@@ -46,7 +46,7 @@ def k_means(points: Tensor, centres: Tensor) -> Tensor:
     return centres
 
 
-@register("cem")
+@register("cem", version=1)
 @dataclass
 class Cem(Defense):
     """Penalise the variance of activations within clusters of each class, under Gaussian noise.

@@ -44,7 +44,7 @@ class Pruner(nn.Module):
         return z * (mask + (soft - soft.detach()))[..., None, None]
 
 
-@register("disco")
+@register("disco", version=1)
 @dataclass
 class Disco(Defense):
     """Zero a share of the cut's channels, chosen per image against a proxy inverter.

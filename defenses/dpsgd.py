@@ -62,7 +62,7 @@ def _contiguous(layer: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
     return inputs[0].clone(memory_format=torch.contiguous_format)
 
 
-@register("dpsgd")
+@register("dpsgd", version=1)
 @dataclass
 class DpSgd(Defense):
     """Differentially private training. It needs the `dp` extra.

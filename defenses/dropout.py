@@ -8,7 +8,7 @@ from torch import Tensor
 from arena import Defense, register, require
 
 
-@register("dropout")
+@register("dropout", version=1)
 @dataclass
 class Dropout(Defense):
     """Zero each activation with probability p.

@@ -15,7 +15,7 @@ from torch import Tensor
 from arena import Defense, register, require
 
 
-@register("gaussian_channel")
+@register("gaussian_channel", version=1)
 @dataclass
 class GaussianChannel(Defense):
     """Scale each image's activations to a mean square of 1, and add Gaussian noise.

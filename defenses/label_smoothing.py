@@ -13,7 +13,7 @@ from torch import Tensor
 from arena import Defense, Step, register, require
 
 
-@register("label_smoothing")
+@register("label_smoothing", version=1)
 @dataclass
 class LabelSmoothing(Defense):
     """Train on (1 − alpha) × the label + alpha × the uniform distribution.

@@ -8,7 +8,7 @@ from torch import Tensor
 from arena import Defense, register, require
 
 
-@register("laplace")
+@register("laplace", version=1)
 @dataclass
 class Laplace(Defense):
     """Add independent Laplace(0, scale) noise to every activation.

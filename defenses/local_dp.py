@@ -36,7 +36,7 @@ def largest_mu(epsilon: float, delta: float) -> float:
     return low
 
 
-@register("local_dp")
+@register("local_dp", version=1)
 @dataclass
 class LocalDp(Defense):
     """Clip each image's activations and add the Gaussian noise that makes one release private.

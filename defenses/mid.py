@@ -31,7 +31,7 @@ class _NoisyCode(nn.Module):
         return code
 
 
-@register("mid")
+@register("mid", version=1)
 @dataclass
 class Mid(Defense):
     """Limit the information that reaches the classifier, with weight beta.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from arena import Defense, register
 
 
-@register("none")
+@register("none", version=1)
 @dataclass
 class Undefended(Defense):
     """No defense.

@@ -31,7 +31,7 @@ def distance_correlation(x: Tensor, z: Tensor) -> Tensor:
     return (covariance / ((a * a).mean() * (b * b).mean()).clamp_min(GUARD**2).sqrt()).sqrt()
 
 
-@register("nopeek")
+@register("nopeek", version=1)
 @dataclass
 class NoPeek(Defense):
     """Add alpha times the distance correlation to the loss.

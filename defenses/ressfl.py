@@ -15,7 +15,7 @@ from arena.defenses.bottleneck import Bottleneck
 from arena.toolkit import Level
 
 
-@register("ressfl")
+@register("ressfl", version=1)
 @dataclass
 class ResSFL(Defense):
     """Attacker-aware pre-training with a bottleneck on a source task, then transfer.

@@ -38,7 +38,7 @@ def score_of(history: Tensor) -> float:
     return 1 / (1 + math.exp(-5 * (evidence - 0.7)))
 
 
-@register("scrutinizer")
+@register("scrutinizer", version=1)
 @dataclass
 class Scrutinizer(Defense):
     """Stop if gradients of one class are no more alike than those of different classes.

@@ -31,7 +31,7 @@ def _standardised(tensors: Tensor) -> Tensor:
     return tensors / (tensors - tensors.detach().median(1, True).values).abs().mean(1, True)
 
 
-@register("shredder")
+@register("shredder", version=1)
 @dataclass
 class Shredder(Defense):
     """Add noise that is learnt to be as large as accuracy allows.

@@ -30,7 +30,7 @@ def _gap(a: list[Tensor], b: list[Tensor]) -> tuple[Tensor, Tensor]:
     return angle, (a[1] / a[2] - b[1] / b[2]).abs()
 
 
-@register("splitguard")
+@register("splitguard", version=1)
 @dataclass
 class SplitGuard(Defense):
     """Send wrong labels now and then, and stop if the gradients do not change.

@@ -32,7 +32,7 @@ def outlier_factor(point: Tensor, known: Tensor) -> Tensor:
     return factor
 
 
-@register("splitout")
+@register("splitout", version=1)
 @dataclass
 class SplitOut(Defense):
     """Stop if the server's gradients are outliers among those of a private rehearsal.

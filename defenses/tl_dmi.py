@@ -29,7 +29,7 @@ class Freeze(Defense):
             block.requires_grad_(False).register_forward_pre_hook(_hold_statistics)
 
 
-@register("tl_dmi")
+@register("tl_dmi", version=1)
 @dataclass
 class TlDmi(Defense):
     """Pre-train on the public classes, then freeze the first share of the blocks.

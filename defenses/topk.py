@@ -12,7 +12,7 @@ from torch import Tensor
 from arena import Defense, register, require
 
 
-@register("topk")
+@register("topk", version=1)
 @dataclass
 class TopK(Defense):
     """Keep the largest share of each image's activations and zero the rest.

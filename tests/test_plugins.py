@@ -9,19 +9,21 @@ import torch
 from torch import nn
 
 import arena as public
-from arena import Attack, Dataset, Defense, InputError, Model, check, register
+from arena import Attack, Dataset, Defense, InputError, Model, Score, check, register
+from arena.auditing.entrants import attackers, defenders
 from arena.cli.main import main
 from arena.cli.plugin_page import reference_page
-from arena.plugins.registry import registered
+from arena.defenses.laplace import Laplace
+from arena.engine.planning.resolution import Choices, resolve_variants
+from arena.engine.protocol.studies import read_variants
+from arena.plugins import registry
+from arena.plugins.identity import code_version, identify
+from arena.plugins.importing import load_file
+from arena.plugins.registry import KINDS, built_in, lookup
 from support import HOSTILE_NAMES, ROOT, rows, write_plugin
 
 HER_STAGES = ["release hers", "linear against hers", "score linear against hers"]
-BUILT_IN = [
-    plugin
-    for kind in (Defense, Attack, Model)
-    for plugin in registered(kind).values()
-    if plugin.__module__.startswith("arena.")
-]
+BUILT_IN = [plugin for kind in (Defense, Attack, Model) for plugin in built_in(kind).values()]
 
 
 @pytest.mark.parametrize("plugin", BUILT_IN, ids=lambda plugin: plugin.__name__)
@@ -120,9 +122,82 @@ def test_a_file_that_cannot_be_imported_is_pointed_at(arena, text, message):
         arena.prepare(plugins=["hers.py"])
 
 
-def test_a_used_name_is_pointed_at(arena):
-    with pytest.raises(InputError, match=r"hers.py:6: .*'laplace' is taken"):
-        arena.prepare(plugins=[write_plugin("hers.py", "return z", name="laplace")])
+def test_two_of_her_plugins_cannot_share_a_name(arena):
+    plugins = [write_plugin(file, "return z", name="twin") for file in ("one.py", "two.py")]
+    with pytest.raises(InputError, match=r"two.py:6: .*'twin' is taken"):
+        arena.prepare(plugins=plugins)
+
+
+def taking(kind, name):
+    """Register a plugin of the user's under this name."""
+    return register(name)(dataclass(type(f"Her_{name}", (kind,), {"__module__": __name__})))
+
+
+def test_presets_and_defaults_keep_the_built_ins_whose_names_she_takes(capsys):
+    def played():
+        smoke = resolve_variants(read_variants("smoke", {}), Choices(), None)
+        plugins = [one.plugin for c in smoke for one in (c.defense, *c.attacks)]
+        plugins += [one.plugin for one in (*attackers([]), *defenders([]))]
+        for protocol in (smoke[0].setting.protocol, read_variants("bare.toml", {})[0].protocol):
+            models = [protocol.model, protocol.classes.evaluator, *protocol.classes.extra_models]
+            plugins += [lookup(Model, model.name)() for model in models]
+            plugins.append(lookup(Dataset, protocol.data.name)())
+        return [identify(plugin) for plugin in plugins]
+
+    Path("bare.toml").write_text("")
+    before = played()
+    hers = {(k, name): taking(k, name) for k in KINDS for name in built_in(k)}
+    assert played() == before
+    notices = capsys.readouterr().err
+    assert all(f".{name}\n" in notices for _, name in hers)
+    assert lookup(Defense, "laplace") is hers[Defense, "laplace"]
+    assert lookup(Defense, "arena.laplace") is Laplace
+    assert lookup(Score, "my.mse") is hers[Score, "mse"]
+
+
+def test_her_none_plays_beside_the_control(arena):
+    plugin = write_plugin("hers.py", "return z * 0", name="none")
+    board = rows(arena.play(["none", "my.none"], ["linear"], [plugin]))
+    assert set(board) == {"none", "my.none"}
+    assert board["my.none"]["mse"] > 2 * board["none"]["mse"]
+
+
+@dataclass
+class Louder(Laplace):
+    pass
+
+
+@dataclass
+class Holding(Defense):
+    inner: Defense
+
+
+def test_a_built_in_is_identified_by_its_name_version_and_state(monkeypatch):
+    def identities():
+        return [
+            identify(one) for one in (Laplace(), Louder(), Holding(Laplace()), Holding(Louder()))
+        ]
+
+    before = identities()
+    assert code_version(Laplace) == "version 1"
+    assert before[0] != identify(Laplace(scale=7.0))
+    moved = registry.declare(type("Renamed", (Laplace,), {"__module__": "arena.x"}), "laplace", 1)
+    assert [identify(moved()), identify(Holding(moved()))] == before[::2]
+    monkeypatch.setitem(registry._versions, Laplace, ("laplace", 2))
+    assert code_version(Laplace) == "version 2"
+    assert not set(identities()) & set(before)
+
+
+def test_her_plugin_keeps_the_hash_that_stores_hold_whatever_version_it_declares():
+    Path("hers.py").write_text(
+        "from dataclasses import dataclass\nfrom arena import Defense\n"
+        "@dataclass\nclass Hers(Defense):\n    scale: float = 0.5\n"
+    )
+    hers = register("hers", version=7)(load_file(Path("hers.py")).Hers)
+    assert (code_version(hers), identify(hers())) == (
+        "ad5d943f18cafcd3677d1d78",
+        "b53850b5efab9e2659d6aced",
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from arena.api.audit_views import AttributeView, LinkageView
 from arena.api.defense import Defense, overrides, parts, shapes_training
 from arena.auditing.track import AuditTrack
 from arena.errors import require
-from arena.plugins import registry
 from arena.plugins.entrants import Entrant, resolve
+from arena.plugins.registry import built_in_name
 from arena.store.records import UNDEFENDED
 from arena.tracks.activations.ladder import budget_of
 from arena.tracks.catalogue import view_of
@@ -29,13 +29,12 @@ LARGE_PIXELS = 96**2
 FIRST_STEPS = {"refiner": 30, "optimize": 40, "l1": 50}
 
 
-def _ours(name: str) -> str:
-    """A user's plugin may have taken the name."""
-    return registry.shadowed().get(name, name)
+def _for_built_ins(budgets: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {built_in_name(name): budget for name, budget in budgets.items()}
 
 
 def defenders(defenses: Sequence[str | Defense]) -> list[Entrant[Defense]]:
-    found = resolve(Defense, [UNDEFENDED, *defenses], BUDGETS)
+    found = resolve(Defense, [UNDEFENDED, *defenses], _for_built_ins(BUDGETS))
     for defense in found:
         require(
             not any(shapes_training(p) or overrides(p, "plan") for p in parts(defense.plugin)),
@@ -46,10 +45,12 @@ def defenders(defenses: Sequence[str | Defense]) -> list[Entrant[Defense]]:
 
 def attackers(attacks: Sequence[str | Attack], pixels: int = 0) -> list[Entrant[Attack]]:
     """Linkage and inference are always asked: by the built-in attacks, unless others are named."""
-    budgets = BUDGETS | {_ours("refiner"): {"steps": REFINER_STEPS}}
+    budgets = BUDGETS | {"refiner": {"steps": REFINER_STEPS}}
     if not attacks and pixels > LARGE_PIXELS:
-        budgets |= {_ours(name): {"steps": steps} for name, steps in FIRST_STEPS.items()}
-    found = resolve(Attack, attacks or [*map(_ours, DEFAULT_ATTACKS)], budgets)
+        budgets |= {name: {"steps": steps} for name, steps in FIRST_STEPS.items()}
+    found = resolve(
+        Attack, attacks or [*map(built_in_name, DEFAULT_ATTACKS)], _for_built_ins(budgets)
+    )
     views = [view_of(type(attack.plugin)) for attack in found]
     for attack, view in zip(found, views, strict=True):
         require(
@@ -57,4 +58,5 @@ def attackers(attacks: Sequence[str | Attack], pixels: int = 0) -> list[Entrant[
             f"{attack.label} takes a {view.__name__}, which an audit lacks; use a tournament",
         )
         budget_of(attack.plugin)
-    return resolve(Attack, [_ours(n) for v, n in QUESTIONS.items() if v not in views], {}) + found
+    unasked = [built_in_name(name) for view, name in QUESTIONS.items() if view not in views]
+    return resolve(Attack, unasked, {}) + found

@@ -40,7 +40,7 @@ class InvertedResidual(nn.Module):
         return out if self.shortcut is None else out + self.shortcut(x)
 
 
-@register("mobilenetv2")
+@register("mobilenetv2", version=1)
 @dataclass
 class MobileNetV2(Scalable):
     """MobileNetV2, one block per stage; cuts 2, 3 and 4 are ResSFL's."""

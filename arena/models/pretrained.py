@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from arena.api.model import Model, Normalize
 from arena.errors import InputError, StageError, require
 from arena.hashing import checksum
-from arena.plugins.registry import PRETRAINED_PREFIX, name_of
+from arena.plugins.registry import PRETRAINED_PREFIX, declare, name_of
 from arena.seeding import stream
 
 HUB_TIMEOUT_SECONDS = 10
@@ -66,7 +66,7 @@ class Pretrained(Model):
 @functools.cache
 def pretrained(name: str) -> type[Pretrained]:
     """The model class that bears this name."""
-    return type(name, (Pretrained,), {"name": name, "__module__": __name__})
+    return declare(type(name, (Pretrained,), {"name": name, "__module__": __name__}), name, 1)
 
 
 def _blank(name: str) -> Pretrained:

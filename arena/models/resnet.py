@@ -56,7 +56,7 @@ class ResNet(Scalable):
         return blocks
 
 
-@register("resnet20")
+@register("resnet20", version=1)
 @dataclass
 class ResNet20(ResNet):
     """ResNet-20; cuts 2, 3 and 4 are ResSFL's."""
@@ -65,7 +65,7 @@ class ResNet20(ResNet):
     depth = 3
 
 
-@register("resnet18")
+@register("resnet18", version=1)
 @dataclass
 class ResNet18(ResNet):
     """ResNet-18 with a 3×3 stem."""

@@ -9,7 +9,7 @@ from arena.models.layers import Scalable, conv_bn, halve
 from arena.plugins.registry import register
 
 
-@register("small")
+@register("small", version=1)
 @dataclass
 class Small(Scalable):
     """Four VGG-like blocks. Up to cut 3 it is VGG-11 at a quarter of the width."""
@@ -24,7 +24,7 @@ class Small(Scalable):
         ]
 
 
-@register("strided")
+@register("strided", version=1)
 @dataclass
 class Strided(Scalable):
     """Three strided 5×5 convolutions with leaky ReLUs and no max-pooling."""

@@ -24,7 +24,7 @@ class Vgg(Scalable):
         return blocks
 
 
-@register("vgg11")
+@register("vgg11", version=1)
 @dataclass
 class Vgg11(Vgg):
     """VGG-11 with ResSFL's head; cuts 1, 2 and 3 are the paper's."""
@@ -40,7 +40,7 @@ class Vgg11(Vgg):
         ]
 
 
-@register("vgg16")
+@register("vgg16", version=1)
 @dataclass
 class Vgg16(Vgg):
     """VGG-16 with KED-MI's head, trained from scratch."""

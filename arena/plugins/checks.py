@@ -162,14 +162,15 @@ def _plan(plugin: Any, cache: StageCache) -> Plan:
     if isinstance(plugin, Attack) and isinstance(track_of(type(plugin)), AuditsOnly):
         return trial_plan(plugin, cache)
     settings: dict[str, Any] = {}
-    choices: dict[str, Any] = {"defenses": [], "attacks": ["linear"]}
+    choices: dict[str, Any] = {"defenses": [], "attacks": [registry.built_in_name("linear")]}
     if isinstance(plugin, Defense):
         choices["defenses"] = [plugin]
         if any(overrides(part, "judge_gradient") for part in parts(plugin)):
             choices["attacks"] = [registry.name_of(Fsha)]
     elif isinstance(plugin, Attack):
         choices["attacks"] = [plugin]
-        settings["classes.extra_models"] = [{"name": "strided", "width": 0.25}] * plugin.targets
+        extra = {"name": registry.built_in_name("strided"), "width": 0.25}
+        settings["classes.extra_models"] = [extra] * plugin.targets
     elif isinstance(plugin, Score):
         choices["scores"], settings["data.size"] = [plugin], 32
     elif isinstance(plugin, Dataset):

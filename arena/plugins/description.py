@@ -18,12 +18,13 @@ import torch
 
 from arena.hashing import checksum, digest
 from arena.plugins.memory import is_remembering, remembered
+from arena.plugins.registry import is_built_in, versions_of
 
 _INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
 
 
 def is_interactive(value: Any) -> bool:
-    """Defined in a script, a notebook or a function, where no file's text settles its code."""
+    """Whether it was defined in a script, a notebook or a function, and so has no file to hash."""
     module = sys.modules.get(value.__module__)
     if value.__module__ in sys.builtin_module_names:
         return False
@@ -45,7 +46,7 @@ def _is_users(module: str) -> bool:
 
 
 class Describer:
-    """Goes down to the bytecode and globals of interactive code. Code in files is only named."""
+    """Describes interactive code by its bytecode and globals, and code in files by its name."""
 
     def __init__(self) -> None:
         self.modules: set[str] = set()
@@ -109,7 +110,9 @@ class Describer:
                 reduce = copyreg.dispatch_table.get(type(value), lambda v: v.__reduce_ex__(4))
                 if not isinstance(parts := reduce(value), str):
                     state = [list(p) if isinstance(p, Iterator) else p for p in parts[1:]]
-        return [name, self([type(value), state], seen)]
+        if is_built_in(type(value)):
+            return [versions_of(type(value)), self(state, seen)]
+        return [name, self([type(value), state], seen), *versions_of(type(value))]
 
     def _code(self, value: Any, name: str, seen: frozenset[int]) -> Any:
         if hasattr(value, "__wrapped__"):

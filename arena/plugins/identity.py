@@ -1,15 +1,13 @@
-"""A plugin's identity: its name, its parameters and its code."""
+"""A plugin's identity: its name, its state, and a built-in's version or a user's source."""
 
 import dataclasses
 import functools
 import importlib
-import json
 import sys
 import time
 import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import arena
@@ -17,13 +15,8 @@ from arena.hashing import digest
 from arena.plugins.description import Describer, is_interactive
 from arena.plugins.importing import is_served, sources_of
 from arena.plugins.memory import remembered
-from arena.plugins.registry import KINDS, name_of
+from arena.plugins.registry import KINDS, is_built_in, name_of, versions_of
 from arena.plugins.sources import Source
-
-# Edits of built-ins that changed no result, each mapped to the code version that it goes on under.
-_SAME_RESULTS: dict[str, str] = json.loads(
-    Path(__file__).with_name("same_results.json").read_text()
-)
 
 
 def parameters(plugin: Any) -> dict[str, Any]:
@@ -35,7 +28,8 @@ def identify(plugin: Any) -> str:
     kind, describe = type(plugin), Describer()
     state = describe(vars(plugin))
     used = [_module_version(module) for module in sorted(describe.modules)]
-    return digest(kind.__qualname__, code_version(kind), state, *used)
+    name = versions_of(kind) if is_built_in(kind) else kind.__qualname__
+    return digest(name, code_version(kind), state, *used)
 
 
 def code_name(plugin: type) -> str:
@@ -44,22 +38,24 @@ def code_name(plugin: type) -> str:
 
 
 def code_of(plugin: Any) -> dict[str, str]:
-    """The source hash of its class, and of each module that its parameters come from."""
+    """The version of the plugin's class, and of each module that its parameters come from."""
     used = {f"module {module}": _module_version(module) for module in _modules_in(vars(plugin))}
     return {code_name(type(plugin)): code_version(type(plugin))} | used
 
 
 @remembered
 def code_version(plugin: type) -> str:
+    """A built-in's declared version, or a hash of a user's code and the built-ins it extends."""
+    if is_built_in(plugin):
+        ((_, _, version),) = versions_of(plugin)
+        return f"version {version}"
     describe = Describer()
     live = [describe(base) for base in plugin.__mro__ if is_interactive(base)]
     own = _class_sources(plugin)
     if any(_may_be_stale(*item) for item in own.items()):
         live.append(_token(plugin))
     live += [_module_version(module) for module in sorted(describe.modules - own.keys())]
-    sources = own | _built_in_sources(plugin)
-    version = digest(sorted({source.text for source in sources.values()}), live)
-    return _SAME_RESULTS.get(version, version)
+    return digest(sorted({source.text for source in own.values()}), live, *versions_of(plugin))
 
 
 @remembered
@@ -74,7 +70,7 @@ def _module_version(module: str) -> str:
 
 
 def _may_be_stale(module: str, source: Source) -> bool:
-    """Edited under a running Python, which keeps the old code until the module is reloaded."""
+    """Whether the file was edited after its import, so that Python may still run the old code."""
     if is_served(module) or not source.path.is_file():
         return False
     return arena._IMPORTED_AT < source.path.stat().st_mtime <= time.time()
@@ -82,7 +78,7 @@ def _may_be_stale(module: str, source: Source) -> bool:
 
 @functools.cache
 def _token(plugin: type) -> str:
-    """Keeps a class's results from passing for those of its file's present text."""
+    """A random value, so that results of old code are never stored under the edited text."""
     return uuid.uuid4().hex
 
 
@@ -106,13 +102,6 @@ def _class_sources(plugin: type) -> dict[str, Source]:
     # A script's classes are described by their code, so that editing the rest redoes nothing.
     found.pop("__main__", None)
     return found
-
-
-@functools.cache
-def _built_in_sources(plugin: type) -> dict[str, Source]:
-    modules = {base.__module__ for base in plugin.__mro__}
-    ours = [m for m in modules if m.startswith("arena.") and not m.startswith("arena.api")]
-    return {name: source for module in ours for name, source in sources_of(module).items()}
 
 
 def shipped_sources(plugins: Iterable[Any]) -> dict[str, Source]:

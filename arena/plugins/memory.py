@@ -1,7 +1,7 @@
-"""Seeing a plugin's code the same way each time that a tournament is planned.
+"""Remembering a plugin's identity for as long as a tournament is being planned.
 
-Its file may be edited meanwhile, and a serial run may change its globals. Neither must rename the
-stages that have finished.
+Its file may be edited meanwhile, and a serial run may change its globals. Neither may change the
+keys of the stages that have finished.
 """
 
 import functools
@@ -30,7 +30,7 @@ def is_remembering() -> bool:
 
 
 def remembered(function: Callable[[K], V]) -> Callable[[K], V]:
-    """While `remembering`, it keeps to its first answer."""
+    """Within `remembering`, the function repeats its first answer for each key."""
 
     @functools.wraps(function)
     def answer(key: K) -> V:

@@ -1,4 +1,4 @@
-"""From a protocol's tables to models that are known to fit the images."""
+"""Building the models that a protocol names, and checking that they fit the images."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,10 +22,7 @@ def is_named_fully(model: Model) -> bool:
 
 
 def model_version(model: Model) -> str:
-    # A comment changed in a built-in model's file must not start a new board.
-    if isinstance(model, Pretrained):
-        return f"{label(model)} {model.weights_hash}"
-    return label(model) if is_named_fully(model) else identify(model)
+    return identify(model)
 
 
 def check_cut(model: Model, cut: int, shape: Shape, classes: int) -> None:

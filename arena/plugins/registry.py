@@ -26,38 +26,65 @@ KINDS: dict[type, str] = {
     Model: "model",
     Dataset: "data set",
 }
-# Built-ins that came after the first release. A user's plugin may have had the name before them.
-_LATECOMERS = (
-    *("refiner", "gaussian_channel", "local_dp", "cem", "linkage", "attribute"),
-    *("sdar", "pcat", "fora", "fsha", "urvfl", "splitguard", "splitout", "scrutinizer"),
-)
-_OURS = "arena."
 PRETRAINED_PREFIX = "timm/"
+_OURS, _MINE = "arena.", "my."
 
 T = TypeVar("T")
-_plugins: dict[type, dict[str, type]] = {kind: {} for kind in KINDS}
+_built_ins: dict[type, dict[str, type]] = {kind: {} for kind in KINDS}
+_users: dict[type, dict[str, type]] = {kind: {} for kind in KINDS}
+_versions: dict[type, tuple[str, int]] = {}
 
 
-def register(name: str) -> Callable[[type[T]], type[T]]:
-    """Make a Defense, Attack, Score, Model or Dataset dataclass available under `name`."""
+def register(name: str, version: int = 1) -> Callable[[type[T]], type[T]]:
+    """Make a Defense, Attack, Score, Model or Dataset dataclass available under `name`.
+
+    Only a built-in's `version` counts. Any other plugin is identified by its source.
+    """
     require(isinstance(name, str), 'register needs a name: write @register("name")')
     require(name.isprintable() and name == name.strip() != "", f"{name!r} is not a usable name")
 
     def add(plugin: type[T]) -> type[T]:
         kind = kind_of(plugin)
-        if not _is_ours(plugin):
-            _import_built_ins()  # So that a clash is reported at the newcomer's line.
-        holder = _plugins[kind].get(name)
-        if holder and name in _LATECOMERS and _is_ours(holder) and not _is_ours(plugin):
-            notice(f"Your {name} shadows the built-in one, which presets keep as {_OURS}{name}")
-            _plugins[kind][_OURS + name], holder = holder, None
+        if plugin.__module__.startswith(_OURS):
+            table, key = _built_ins[kind], name
+            declare(plugin, name, version)
+        else:
+            table, key = _users[kind], _users_name(kind, name)
         # Running a notebook cell again defines the same class anew.
-        if holder is not None and _origin(holder) != _origin(plugin):
+        if _origin(holder := table.get(key, plugin)) != _origin(plugin):
             raise InputError(f"The {KINDS[kind]} name {name!r} is taken by {_origin(holder)}")
-        _plugins[kind][name] = plugin
+        table[key] = plugin
         return plugin
 
     return add
+
+
+def _users_name(kind: type, name: str) -> str:
+    """The name under which a user's plugin plays. She is told if a built-in has it too."""
+    _import_built_ins()
+    if name not in _built_ins[kind]:
+        return name
+    if kind is Score or (kind, name) == (Defense, "none"):
+        notice(f"Every board has the built-in {name}, so your {KINDS[kind]} is {_MINE}{name}")
+        return _MINE + name
+    notice(f"Your {name} shadows the built-in one, which presets keep as {_OURS}{name}")
+    return name
+
+
+def declare(plugin: type[T], name: str, version: int) -> type[T]:
+    """Identify a built-in by this name and version."""
+    _versions[plugin] = name, version
+    return plugin
+
+
+def is_built_in(plugin: type) -> bool:
+    return plugin in _versions
+
+
+def versions_of(plugin: type) -> list[tuple[str, str, int]]:
+    """The kind, name and version of a built-in, or of each built-in that another class extends."""
+    ours = [plugin] if is_built_in(plugin) else filter(is_built_in, plugin.__mro__)
+    return [(KINDS[kind_of(base)], *_versions[base]) for base in ours]
 
 
 def kind_of(plugin: type) -> type:
@@ -73,10 +100,6 @@ def kind_of(plugin: type) -> type:
     ):
         raise InputError(f"{plugin.__name__} must be a dataclass: put @dataclass right above it")
     return kind
-
-
-def _is_ours(plugin: type) -> bool:
-    return plugin.__module__.startswith(_OURS)
 
 
 def _origin(plugin: type) -> str:
@@ -100,32 +123,42 @@ def _import_installed() -> None:
             warnings.warn(f"Skipped the plugin {entry.value}: {explain(error)}", stacklevel=1)
 
 
+def _table(kind: type) -> dict[str, type]:
+    users = _users[kind]
+    return {_OURS * (name in users) + name: own for name, own in _built_ins[kind].items()} | users
+
+
 def registered(kind: type[T]) -> dict[str, type[T]]:
     _import_built_ins()
     _import_installed()
-    return dict(sorted(_plugins[kind].items()))
+    return dict(sorted(_table(kind).items()))
 
 
 def built_in(kind: type[T]) -> dict[str, type[T]]:
-    return {name: plugin for name, plugin in registered(kind).items() if _is_ours(plugin)}
+    return {name: plugin for name, plugin in registered(kind).items() if is_built_in(plugin)}
 
 
 @contextmanager
 def setting_aside(*kinds: type) -> Iterator[None]:
     """Within the block, users' plugins of these kinds are unknown. What it registers is undone."""
-    before: dict[type, dict[str, type]] = {kind: registered(kind) for kind in KINDS}
-    for kind in kinds:
-        _plugins[kind] = built_in(kind)
+    _import_installed()
+    before = {kind: dict(table) for kind, table in _users.items()}
+    _users.update({kind: {} for kind in kinds})
     try:
         yield
     finally:
-        _plugins.update(before)
+        _users.update(before)
 
 
 def shadowed() -> dict[str, str]:
-    """The other name of each built-in whose own a user's plugin has taken."""
-    names = {name for kind in KINDS for name in built_in(kind)}
-    return {name: _OURS + name for name in _LATECOMERS if _OURS + name in names}
+    """Maps each built-in's name that a user's plugin has taken to the name that it has instead."""
+    _import_installed()
+    return {n: _OURS + n for kind in KINDS for n in _users[kind] if n in _built_ins[kind]}
+
+
+def built_in_name(name: str) -> str:
+    """The name that gives this built-in, even if a user's plugin has taken its own."""
+    return shadowed().get(name, name)
 
 
 def lookup(kind: type[T], name: str) -> type[T]:
@@ -140,8 +173,8 @@ def lookup(kind: type[T], name: str) -> type[T]:
 
 
 def name_of(plugin: Any) -> str:
-    """The name of a plugin class; that of the class itself if it was never registered."""
-    names = (n for table in _plugins.values() for n, known in table.items() if known is plugin)
+    """A plugin's registered name, or its class's name if it was never registered."""
+    names = (n for kind in KINDS for n, known in _table(kind).items() if known is plugin)
     return next(names, str(plugin.__name__))
 
 
@@ -153,8 +186,6 @@ def summary_of(plugin: type) -> str:
 
 def forget(modules: Container[str]) -> None:
     """Drop what these modules registered, before they are imported again."""
-    for table in _plugins.values():
+    for table in _users.values():
         for name in [name for name, plugin in table.items() if plugin.__module__ in modules]:
             del table[name]
-            if _OURS + name in table:
-                table[name] = table.pop(_OURS + name)

@@ -8,8 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-BUILT_IN = ("arena.attacks", "arena.defenses", "arena.models", "arena.scores")
-
 
 @dataclass(frozen=True)
 class Source:
@@ -45,9 +43,6 @@ def gather_imported(name: str) -> dict[str, Source]:
     if file is None or not Path(file).is_file():
         return {}
     source = read_source(Path(file))
-    if name.startswith("arena."):
-        engine = Path(__file__).parents[1]
-        return gather(name, source, {p: [engine / p.split(".")[1]] for p in BUILT_IN})
     root = source.path.parents[name.count(".") + source.is_package]
     if root in (Path(sysconfig.get_path("purelib")), Path(sysconfig.get_path("platlib"))):
         package = name.split(".")[0]  # Its neighbours there are other projects.

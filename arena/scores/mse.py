@@ -8,7 +8,7 @@ from arena import Score, register
 from arena.scoring.pixels import exactly, mse
 
 
-@register("mse")
+@register("mse", version=1)
 @dataclass
 class Mse(Score):
     """The mean squared error of the pixels."""

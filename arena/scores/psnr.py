@@ -8,7 +8,7 @@ from arena import Score, register
 from arena.scoring.pixels import exactly, psnr
 
 
-@register("psnr")
+@register("psnr", version=1)
 @dataclass
 class Psnr(Score):
     """The peak signal-to-noise ratio, in decibels."""

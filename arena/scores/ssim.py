@@ -8,7 +8,7 @@ from arena import Score, register
 from arena.scoring.pixels import exactly, ssim
 
 
-@register("ssim")
+@register("ssim", version=1)
 @dataclass
 class Ssim(Score):
     """Structural similarity, which is 1 for a perfect copy."""

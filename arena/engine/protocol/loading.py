@@ -41,9 +41,16 @@ def load_protocol(
     shadowed: Mapping[str, str] | None = None,
 ) -> Protocol:
     try:
-        return Protocol.model_validate(load_table(source, overrides, shadowed))
+        protocol = Protocol.model_validate(load_table(source, overrides, shadowed))
     except ValidationError as error:
         raise InputError(_explain(error)) from error
+    # A model or data set that the protocol does not name is the built-in one.
+    classes = protocol.classes
+    sections: list[Any] = [protocol.data, protocol.model, classes.evaluator, *classes.extra_models]
+    unnamed = [section for section in sections if "name" not in section.model_fields_set]
+    for section in unnamed + [classes.evaluator] * ("evaluator" not in classes.model_fields_set):
+        section.name = (shadowed or {}).get(section.name, section.name)
+    return protocol
 
 
 def _read(
@@ -78,6 +85,15 @@ def _keep_built_ins(preset: dict[str, Any], shadowed: Mapping[str, str]) -> None
     for key in preset.keys() & {"defenses", "attacks"}:
         preset[key] = list(map(respelt, preset[key]))
     preset["defaults"] = {respelt(name): own for name, own in preset.get("defaults", {}).items()}
+    classes = preset.get("classes", {})
+    models = [
+        preset.get("model", {}),
+        classes.get("evaluator", {}),
+        *classes.get("extra_models", ()),
+    ]
+    for section in (preset.get("data", {}), classes, *models):
+        for key in section.keys() & {"name", "source_data", "public_data"}:
+            section[key] = shadowed.get(section[key], section[key])
 
 
 def _anchor_paths(table: dict[str, Any], folder: Path) -> None:

@@ -36,9 +36,10 @@ def read_variants(
         if isinstance(path, str | Path):
             load_file(Path(path).expanduser())
     # What a model's parameter takes depends on which model is named.
-    named = load_table(source, _understood(settings, {}))
+    shadowed = registry.shadowed()
+    named = load_table(source, _understood(settings, {}), shadowed)
     settings = _understood(settings, named)
-    table = load_table(source, settings)
+    table = load_table(source, settings, shadowed)
     axes = {key: value for key, value in flattened(table) if _is_axis(key, value, table)}
     for key, values in axes.items():
         require(bool(values), f"{key} is an empty list; give it a value for each board")
@@ -50,7 +51,7 @@ def read_variants(
         own = {key: value for key, value in settings.items() if key not in varied} | varied
         if "training.min_steps" in own:  # Last, since setting the epochs clears it.
             own["training.min_steps"] = own.pop("training.min_steps")
-        variants.append(Variant(load_protocol(source, own, registry.shadowed()), own, varied))
+        variants.append(Variant(load_protocol(source, own, shadowed), own, varied))
     return variants
 
 
