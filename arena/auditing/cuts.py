@@ -44,6 +44,8 @@ class Cut(Model):
     model_hash: str
     reading: Reading | None = None
     notes: Sequence[str] = ()
+    doubts: tuple[str, ...] = ()
+    """Why the attacks may find less than what is sent gives away."""
 
     def blocks(self, channels: int) -> Sequence[nn.Module]:
         return [Half(self.client), Half(self.server)]
