@@ -136,7 +136,7 @@ def test_editing_the_only_attack_leaves_the_other_rows_unranked_with_their_model
 
 
 def test_dropping_the_only_attack_keeps_the_models(arena, monkeypatch):
-    monkeypatch.setattr("arena.cli.drop.Publisher", SilentPublisher)
+    monkeypatch.setattr("arena.leaderboards.publishing.Publisher", SilentPublisher)
     arena.play(["nopeek"])
     for command in (["drop", "-a", "linear"], ["store", "--prune"]):
         assert main([*command, "--out", str(arena.out)]) == 0
@@ -144,7 +144,7 @@ def test_dropping_the_only_attack_keeps_the_models(arena, monkeypatch):
 
 
 def test_a_dropped_entry_that_plays_again_brings_no_old_match_back(arena, monkeypatch):
-    monkeypatch.setattr("arena.cli.drop.Publisher", SilentPublisher)
+    monkeypatch.setattr("arena.leaderboards.publishing.Publisher", SilentPublisher)
     arena.play(["laplace"], seeds=2)
     assert main(["drop", "-d", "laplace", "--out", str(arena.out)]) == 0
     for _ in range(2):

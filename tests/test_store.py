@@ -207,7 +207,7 @@ def test_the_codec_round_trips(tree):
 
 
 def test_pruning_removes_only_what_no_board_needs(arena, monkeypatch, capsys):
-    monkeypatch.setattr("arena.cli.drop.Publisher", SilentPublisher)
+    monkeypatch.setattr("arena.leaderboards.publishing.Publisher", SilentPublisher)
     arena.play(training__epochs=1)
     arena.play(["nopeek", "laplace"])
     out = ["--out", str(arena.out)]

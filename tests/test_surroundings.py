@@ -114,7 +114,6 @@ def test_a_terminal_that_is_not_utf_8_gets_lookalikes(arena, monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal)
     monkeypatch.setattr(sys, "stderr", terminal)
     assert main([*RUN, "--set", "name=é"]) == 0
-    with pytest.raises(SystemExit):
-        main(["audit", "--help"])
+    assert main(["audit", "--help"]) == 0
     shown = terminal.buffer.getvalue().decode()
     assert all(text in shown for text in ("MSE ^", "SSIM v", r"\xe9", "NxN"))

@@ -2,61 +2,98 @@
 
 import json
 import sys
-from argparse import Namespace
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Literal
 
-from arena.auditing.advice import summary
-from arena.auditing.findings import Row
-from arena.auditing.gate import failures
-from arena.auditing.loading import function_named, model_named
-from arena.auditing.report import table
-from arena.auditing.run import REPORT, ROWS, audit
-from arena.leaderboards.tables.formats import write
+from arena.cli.options import DEFAULT_OUT, Attacks, Defenses, Format, Int, Out, Plugins, Several
 from arena.notices import notice
-from arena.store.output import Output
 
 GATE_FAILED = 3
 
 
-def main(arguments: Namespace) -> int:
+def main(
+    *,
+    model: str,
+    cut: Several,
+    images: str,
+    weights: str | None = None,
+    preprocess: str | None = None,
+    size: Int | None = None,
+    channels: Int | None = None,
+    victims: Int = 16,
+    seeds: Int = 1,
+    agreement: float = 0.97,
+    agreement_of: Literal["logits", "embedding"] | None = None,
+    device: str | None = None,
+    format: Format = "table",
+    fail_on: Literal["linkable", "coarse", "recognisable", "exact"] | None = None,
+    defense: Defenses = (),
+    attack: Attacks = (),
+    plugin: Plugins = (),
+    out: Out = DEFAULT_OUT,
+) -> int:
+    """Find out whether a trained model's cut gives its images away.
+
+    Args:
+        model: The MODULE:FUNCTION that builds it, or timm/NAME.
+        cut: One or more layers, or output[.KEY].
+        images: A folder or .npz file.
+        weights: A safetensors file, or a saved state dict.
+        preprocess: The MODULE:FUNCTION that maps images in [0, 1] to the model's input.
+        size: Scale and crop the images to N×N.
+        channels: 1 for grey, 3 for colour.
+        victims: How many images to attack.
+        seeds: How many seeds to play; more give intervals.
+        agreement: The share of the model's answers that tune keeps.
+        agreement_of: How to read the model's output, if it could be either.
+        device: cpu or cuda; by default a GPU if there is one.
+        fail_on: Exit with 3 at or above this severity, or if inconclusive.
+        defense: The SPEC of a defense to try; repeatable.
+        attack: The same for an attack.
+    """
+    from arena.auditing.advice import summary
+    from arena.auditing.gate import failures
+    from arena.auditing.loading import function_named, model_named
+    from arena.auditing.report import table
+    from arena.auditing.run import REPORT, ROWS, audit
+    from arena.leaderboards.tables.formats import write
+    from arena.store.output import Output
+
     sys.path.insert(0, str(Path.cwd()))
     with redirect_stdout(sys.stderr):
-        model, preprocess = model_named(arguments.model, arguments.weights)
+        network, its_own = model_named(model, weights)
         audit(
-            model,
-            arguments.cut,
-            arguments.images,
-            weights=arguments.weights,
-            preprocess=function_named(arguments.preprocess) if arguments.preprocess else preprocess,
-            defenses=arguments.defense,
-            attacks=arguments.attack,
-            plugins=arguments.plugin,
-            size=arguments.size,
-            channels=arguments.channels,
-            victims=arguments.victims,
-            seeds=arguments.seeds,
-            agreement=arguments.agreement,
-            device=arguments.device,
-            out=arguments.out,
+            network,
+            cut,
+            images,
+            weights=weights,
+            preprocess=function_named(preprocess) if preprocess else its_own,
+            defenses=defense,
+            attacks=attack,
+            plugins=plugin,
+            size=size,
+            channels=channels,
+            victims=victims,
+            seeds=seeds,
+            agreement=agreement,
+            agreement_of=agreement_of,
+            device=device,
+            out=out,
         )
-    folder = Output(arguments.out).folder
+    folder = Output(out).folder
     rows = json.loads((folder / ROWS).read_bytes())
-    _show(arguments.format, rows, folder)
-    if arguments.fail_on and (failing := failures(rows, arguments.fail_on, arguments.defense)):
-        notice(f"The gate at {arguments.fail_on} fails: {'; '.join(failing)}")
-        return GATE_FAILED
-    return 1 if any(row["errors"] for row in rows) else 0
-
-
-def _show(form: str, rows: list[Row], folder: Path) -> None:
-    if form == "html":
+    if format == "html":
         sys.stdout.buffer.write((folder / REPORT).read_bytes())
-    elif form == "csv":
-        write(form, [], [row | {"shape": "×".join(map(str, row["shape"]))} for row in rows])
+    elif format == "csv":
+        write(format, [], [row | {"shape": "×".join(map(str, row["shape"]))} for row in rows])
     else:
-        write(form, [table(rows)], rows)
-    if form == "table":
+        write(format, [table(rows)], rows)
+    if format == "table":
         print(*summary(rows), f"Report: {folder / REPORT}", sep="\n\n")
     else:
         notice(f"Report: {folder / REPORT}")
+    if fail_on and (failing := failures(rows, fail_on, defense)):
+        notice(f"The gate at {fail_on} fails: {'; '.join(failing)}")
+        return GATE_FAILED
+    return 1 if any(row["errors"] for row in rows) else 0

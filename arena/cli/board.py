@@ -1,71 +1,88 @@
 """`arena board`."""
 
 import sys
-from argparse import Namespace
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from arena.cli.options import DEFAULT_OUT, Attacks, Columns, Defenses, Format, Out, Track
 from arena.errors import require
-from arena.leaderboards.tables import formats
-from arena.leaderboards.tables.listing import Listing, column_names
-from arena.leaderboards.tables.threats import threat_boards, threat_table
 from arena.notices import notice
-from arena.ranking.boards import Board, boards_of
-from arena.ranking.selection import by_track, only, require_known
-from arena.store.output import Output, last_run
 
 
-def main(arguments: Namespace) -> int:
-    require(not arguments.attack or arguments.matches, "-a chooses among matches; add --matches")
-    run = last_run(arguments.out, arguments.board)
-    if arguments.threats:
-        require(arguments.format != "html", "The HTML report shows that table too; drop --threats")
-        table = threat_table(only(threat_boards(run[-1]), arguments.defense), run[-1].info.id)
+def main(
+    *,
+    board: str | None = None,
+    all: bool = False,
+    threats: bool = False,
+    defense: Defenses = (),
+    attack: Attacks = (),
+    columns: Columns = (),
+    figures: str | None = None,
+    track: Track = None,
+    matches: bool = False,
+    format: Format = "table",
+    out: Out = DEFAULT_OUT,
+) -> int:
+    """Show the board, or the study, that was last run.
+
+    Args:
+        board: Show the board with this id instead.
+        all: One table over every board.
+        threats: Every defense against every track.
+        defense: Only this label, plugin or pattern such as 'lap*'; repeatable.
+        attack: The same for an attack, with --matches.
+        figures: Also write its figures to this folder, as PDF.
+        matches: A row per defense, attack and seed.
+    """
+    from arena.leaderboards.tables import formats
+    from arena.leaderboards.tables.listing import Listing, column_names
+    from arena.leaderboards.tables.threats import threat_boards, threat_table
+    from arena.ranking.boards import boards_of
+    from arena.ranking.selection import by_track, only, require_known
+    from arena.store.output import last_run
+
+    require(board is None or not all, "--all shows every board; drop --board")
+    require(not attack or matches, "-a chooses among matches; add --matches")
+    run = last_run(out, board)
+    if threats:
+        require(format != "html", "The HTML report shows that table too; drop --threats")
+        table = threat_table(only(threat_boards(run[-1]), defense), run[-1].info.id)
         rows = [dict(zip(table.headings, cells, strict=True)) for cells in table.cells]
-        formats.write(arguments.format, [table], rows)
+        formats.write(format, [table], rows)
         return 0
-    run = run[-1].with_neighbours() if arguments.all else run
-    tracks = by_track([board for played in run for board in boards_of(played)], arguments.track)
-    boards = only([board for track in tracks for board in track], arguments.defense)
+    run = run[-1].with_neighbours() if all else run
+    tracks = by_track([one for played in run for one in boards_of(played)], track)
+    boards = only([one for own in tracks for one in own], defense)
     attacks = [s.roster.entries[v] for b in boards for s in b.standings[:1] for v, _ in s.opponents]
-    require_known(arguments.attack, attacks, "attack")
+    require_known(attack, attacks, "attack")
     like = Listing(
         boards,
-        matches=arguments.matches,
-        columns=column_names(arguments.columns),
-        attacks=arguments.attack,
-        filtered=bool(arguments.defense),
-        name_boards=arguments.all,
+        matches=matches,
+        columns=column_names(columns),
+        attacks=attack,
+        filtered=bool(defense),
+        name_boards=all,
     )
     listings = [one for own in by_track(boards) if (one := replace(like, boards=own)).lines]
     # Columns are a track's own, so they choose those that have them.
     listings = [listing for listing in listings if listing.has_columns] or listings
-    if arguments.format == "html" or arguments.figures:
-        shown = [board for listing in listings for board in listing.boards]
-        _draw(arguments, shown, like, run[-1].output)
-    if arguments.format != "html":
+    if format == "html" or figures:
+        from arena.leaderboards.pages.report import REPORT, build_overview, build_report
+        from arena.leaderboards.pages.shelf import write_files
+
+        require(not matches, "The HTML report shows the matches too; drop --matches")
+        shown = [one for listing in listings for one in listing.boards]
+        if len({one.info.id for one in shown}) > 1:
+            files = build_overview(shown, None, like)
+        else:
+            files = build_report(shown, run[-1].output.results, like)
+        if figures:
+            pdfs = {Path(name).name: pdf for name, pdf in files.items() if name.endswith(".pdf")}
+            write_files(pdfs, Path(figures).expanduser())
+            notice(f"Wrote {', '.join(pdfs) or 'no figure'} to {Path(figures)}")
+        if format == "html":
+            sys.stdout.buffer.write(files[REPORT])
+    if format != "html":
         tables = [listing.table() for listing in listings]
-        formats.write(arguments.format, tables, listings[0].rows())
+        formats.write(format, tables, listings[0].rows())
     return 0
-
-
-def _draw(arguments: Namespace, boards: Sequence[Board], like: Listing, output: Output) -> None:
-    from arena.leaderboards.pages.report import REPORT, build_overview, build_report
-    from arena.leaderboards.pages.shelf import write_files
-
-    require(not arguments.matches, "The HTML report shows the matches too; drop --matches")
-    if len({board.info.id for board in boards}) > 1:
-        files = build_overview(boards, None, like)
-    else:
-        files = build_report(boards, output.results, like)
-    page = files.pop(REPORT)
-    if arguments.figures:
-        figures, folder = (
-            {Path(n).name: pdf for n, pdf in files.items() if n.endswith(".pdf")},
-            Path(arguments.figures),
-        )
-        write_files(figures, folder.expanduser())
-        notice(f"Wrote {', '.join(figures) or 'no figure'} to {folder}")
-    if arguments.format == "html":
-        sys.stdout.buffer.write(page)

@@ -2,20 +2,22 @@
 
 import tempfile
 import time
-from argparse import Namespace
 from importlib.metadata import version
 
-from arena.doctor.report import examine_machine
-from arena.engine.planning.resolution import Choices
-from arena.engine.runners import allotment
-from arena.engine.runners.ray_session import environment
-from arena.engine.tournament import Tournament
-from arena.leaderboards.mlflow.tracking import Tracking
+from arena.cli.options import Serial
 
 LIBRARIES = ("ray", "mlflow", "numpy", "pyarrow", "pydantic", "safetensors", "torchvision")
 
 
-def main(arguments: Namespace) -> int:
+def main(*, serial: Serial = False) -> int:
+    """Try every kind of stage on this machine's devices."""
+    from arena.doctor.report import examine_machine
+    from arena.engine.planning.resolution import Choices
+    from arena.engine.runners import allotment
+    from arena.engine.runners.ray_session import environment
+    from arena.engine.tournament import Tournament
+    from arena.leaderboards.mlflow.tracking import Tracking
+
     print(", ".join(f"{name} {version(name)}" for name in LIBRARIES))
     print(f"This job has {allotment.cores()} cores and {allotment.memory() / 2**30:.1f} GiB")
     sound = examine_machine()
@@ -24,12 +26,12 @@ def main(arguments: Namespace) -> int:
     # Nothing of this belongs on the user's MLflow server.
     with tempfile.TemporaryDirectory() as out, environment({"MLFLOW_TRACKING_URI": ""}):
         tournament = Tournament("smoke", {}, choices, out)
-        summary = tournament.play(serial=arguments.serial)
+        summary = tournament.play(serial=serial)
         receipts = map(tournament.output.results.receipt, tournament.plan.stages)
         used = sorted({receipt.machine["device"] for receipt in receipts if receipt})
         tracking = Tracking(tournament.output.folder)
         logged = sum(len(list(tracking.runs(one))) for one in tracking.client.search_experiments())
-    runner = "in this process" if arguments.serial else "under Ray"
+    runner = "in this process" if serial else "under Ray"
     print(
         f"A token tournament {runner} took {time.monotonic() - start:.0f} s on "
         f"{', '.join(used) or 'no device'}. {summary}. MLflow has {logged} runs"

@@ -1,25 +1,47 @@
 """`arena export`."""
 
-from argparse import Namespace
 from pathlib import Path
+from typing import Annotated
 
+from cyclopts import Parameter
+
+from arena.cli.options import DEFAULT_OUT, Int, Out, Plugins
 from arena.errors import require
-from arena.exporting.bundle import export
-from arena.exporting.evidence import find
 from arena.notices import notice
-from arena.plugins.importing import load_file
-from arena.store.output import last_run
 
 
-def main(arguments: Namespace) -> int:
-    folder = Path(arguments.to).expanduser()
+def main(
+    *,
+    defense: Annotated[str, Parameter(alias="-d")],
+    to: str,
+    board: str | None = None,
+    track: str | None = None,
+    seed: Int = 0,
+    plugin: Plugins = (),
+    out: Out = DEFAULT_OUT,
+) -> int:
+    """Write a row's model, reconstructions, scores and protocol.
+
+    Args:
+        defense: The row's label.
+        to: The folder to write to.
+        board: The id of its board, if not the one last run.
+        track: The track whose attack to take the images from.
+        seed: The seed whose model to take.
+    """
+    from arena.exporting.bundle import export
+    from arena.exporting.evidence import find
+    from arena.plugins.importing import load_file
+    from arena.store.output import last_run
+
+    folder = Path(to).expanduser()
     require(not folder.is_file(), f"{folder} is a file; give --to a folder")
-    run = last_run(arguments.out, arguments.board)
-    evidence = find(run, arguments.defense, arguments.track, None)
-    for path in arguments.plugin:
+    run = last_run(out, board)
+    evidence = find(run, defense, track, None)
+    for path in plugin:
         load_file(Path(path).expanduser())
     missing: dict[str, list[str]] = {}
-    for name, reason in export(evidence, arguments.seed, folder):
+    for name, reason in export(evidence, seed, folder):
         if reason:
             missing.setdefault(reason, []).append(name)
         else:

@@ -1,28 +1,34 @@
 """`arena list`."""
 
-from argparse import Namespace
 from pathlib import Path
 
-from arena.api.attack import Attack
-from arena.cli.plugin_page import reference_page, signature
-from arena.engine.protocol.loading import PRESETS, preset_names
-from arena.plugins.importing import load_file
-from arena.plugins.registry import KINDS, registered, summary_of
-from arena.tracks.catalogue import track_of
+from arena.cli.options import Plugins
 
 
-def main(arguments: Namespace) -> int:
-    for path in arguments.plugin:
+def main(*, markdown: bool = False, plugin: Plugins = ()) -> int:
+    """List the plugins of every kind, and the presets.
+
+    Args:
+        markdown: Write a full reference page.
+    """
+    from arena.api.attack import Attack
+    from arena.cli.plugin_page import reference_page, signature
+    from arena.engine.protocol.loading import PRESETS, preset_names
+    from arena.plugins.importing import load_file
+    from arena.plugins.registry import KINDS, registered, summary_of
+    from arena.tracks.catalogue import track_of
+
+    for path in plugin:
         load_file(Path(path))
-    if arguments.markdown:
+    if markdown:
         print(reference_page(), end="")
         return 0
     for kind, word in KINDS.items():
         print(f"{word.capitalize()}s")
         plugins: dict[str, type] = registered(kind)
-        for name, plugin in plugins.items():
-            track = f"[{track_of(plugin).name}] " if issubclass(plugin, Attack) else ""
-            print(f"  {signature(name, plugin)}\n      {track}{summary_of(plugin)}")
+        for name, one in plugins.items():
+            track = f"[{track_of(one).name}] " if issubclass(one, Attack) else ""
+            print(f"  {signature(name, one)}\n      {track}{summary_of(one)}")
         print()
     print("Presets")
     for name in preset_names():

@@ -3,42 +3,70 @@
 import shlex
 import shutil
 import sys
-from argparse import Namespace
 from pathlib import Path
 
-from arena.engine.planning.resolution import Choices, board_id
-from arena.engine.protocol.values import parse_override
-from arena.engine.tournament import Tournament
+from arena.cli.options import DEFAULT_OUT, Attacks, Defenses, Int, Out, Plugins, Repeated, Serial
 from arena.errors import require
-from arena.leaderboards.pages.report import REPORT
-from arena.leaderboards.tables.formats import print_table
-from arena.leaderboards.tables.listing import Listing
-from arena.leaderboards.tables.threats import threat_boards, threat_table
-from arena.leaderboards.tables.wording import one_line
-from arena.ranking.boards import boards_of
-from arena.ranking.selection import by_track
-from arena.store.output import DEFAULT_OUT
 
 
-def main(arguments: Namespace) -> int:
-    settings = dict(map(parse_override, arguments.set))
-    for key, value in (("data.name", arguments.data), ("seeds", arguments.seeds)):
+def main(
+    protocol: str = "quickstart",
+    /,
+    *,
+    defense: Defenses = (),
+    attack: Attacks = (),
+    plugin: Plugins = (),
+    tune: bool = False,
+    data: str | None = None,
+    seeds: Int | None = None,
+    set: Repeated = (),
+    address: str | None = None,
+    serial: Serial = False,
+    board: str | None = None,
+    dry_run: bool = False,
+    out: Out = DEFAULT_OUT,
+) -> int:
+    """Play a tournament, or resume one.
+
+    A SPEC is name, name(key=value) or a+b.
+    'laplace(scale=[0.5, 1])' is a sweep, and 'laplace(scale=tune)' a search.
+
+    Args:
+        protocol: A preset, or a .toml file.
+        defense: The SPEC of a defense to play in place of the protocol's; repeatable.
+        attack: The same for an attack.
+        tune: Search every listed defense's strength.
+        data: A data set's name, an image folder or an .npz file.
+        seeds: How many seeds to play.
+        set: KEY=VALUE, as in training.epochs=5; repeatable. A list makes a study.
+        address: Join the Ray cluster at this address.
+        board: Refuse unless the protocol gives the board with this id.
+        dry_run: List the stages and what is cached.
+    """
+    from arena.engine.planning.resolution import Choices, board_id
+    from arena.engine.protocol.values import parse_override
+    from arena.engine.tournament import Tournament
+    from arena.leaderboards.pages.report import REPORT
+    from arena.leaderboards.tables.formats import print_table
+    from arena.leaderboards.tables.listing import Listing
+    from arena.leaderboards.tables.threats import threat_boards, threat_table
+    from arena.leaderboards.tables.wording import one_line
+    from arena.ranking.boards import boards_of
+    from arena.ranking.selection import by_track
+
+    settings = dict(map(parse_override, set))
+    for key, value in (("data.name", data), ("seeds", seeds)):
         if value is not None:
             settings[key] = value
-    choices = Choices(
-        defenses=arguments.defense or None,
-        attacks=arguments.attack,
-        plugins=arguments.plugin,
-        tune=arguments.tune,
-    )
-    tournament = Tournament(arguments.protocol, settings, choices, arguments.out)
+    choices = Choices(defenses=defense or None, attacks=attack, plugins=plugin, tune=tune)
+    tournament = Tournament(protocol, settings, choices, out)
     boards = [board_id(setting) for setting in tournament.plan.settings]
     require(
-        arguments.board is None or boards == [arguments.board],
-        f"This gives board {', '.join(boards)}, not {arguments.board}: the images, the protocol or "
+        board is None or boards == [board],
+        f"This gives board {', '.join(boards)}, not {board}: the images, the protocol or "
         "the arena's version differ. Leave --board out to play it anyway",
     )
-    if arguments.dry_run:
+    if dry_run:
         stages, cached = tournament.plan.stages, tournament.plan.cached
         for key, stage in stages.items():
             state = "cached" if key in cached else "to run"
@@ -47,14 +75,14 @@ def main(arguments: Namespace) -> int:
             print(f"Their results may call for at most {tournament.plan.most_to_come} more")
         print(f"{len(stages)} stages: {len(stages) - len(cached)} to run, {len(cached)} cached")
         return 0
-    summary = tournament.play(arguments.address, arguments.serial)
-    for track in by_track([board for played in summary.boards for board in boards_of(played)]):
+    summary = tournament.play(address, serial)
+    for track in by_track([one for played in summary.boards for one in boards_of(played)]):
         print_table(Listing(track).table())
     if len(summary.boards) == 1 and len(boards_of(summary.played)) > 1:
         print_table(threat_table(threat_boards(summary.played), summary.played.info.id))
-    out = "" if arguments.out == DEFAULT_OUT else f" --out {shlex.quote(arguments.out)}"
+    where = "" if out == DEFAULT_OUT else f" --out {shlex.quote(out)}"
     print(f"Report: {tournament.output.folder / REPORT}")
-    print(f"Browse: {_program()} ui{out}")
+    print(f"Browse: {_program()} ui{where}")
     print(summary)
     return 1 if summary.failed else 0
 

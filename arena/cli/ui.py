@@ -1,19 +1,26 @@
 """`arena ui`."""
 
 import webbrowser
-from argparse import Namespace
 from contextlib import suppress
 
+from arena.cli.options import DEFAULT_OUT, Int, Out
 from arena.errors import StageError
-from arena.leaderboards.mlflow.server import HOST, claim_port, serving
-from arena.leaderboards.publishing import Publisher
 from arena.notices import notice, without_passwords
-from arena.ranking.studies import described, differences
-from arena.store.output import last_run
 
 
-def main(arguments: Namespace) -> int:
-    run, port = last_run(arguments.out), claim_port(arguments.port)
+def main(*, port: Int | None = None, no_browser: bool = False, out: Out = DEFAULT_OUT) -> int:
+    """Browse the board in MLflow.
+
+    Args:
+        port: The port to listen on, if not any free one.
+        no_browser: Only print the link.
+    """
+    from arena.leaderboards.mlflow.server import HOST, claim_port, serving
+    from arena.leaderboards.publishing import Publisher
+    from arena.ranking.studies import described, differences
+    from arena.store.output import last_run
+
+    run, port = last_run(out), claim_port(port)
     output, keys = run[0].output, differences([played.info for played in run])
     publisher = Publisher(output)
     publisher.finish(run)
@@ -25,7 +32,7 @@ def main(arguments: Namespace) -> int:
         for (board, track), link in links.items():
             variant = f" with {described(keys[board])}" * bool(keys[board])
             print(f"{track} board{variant}: {link}", flush=True)
-        if not arguments.no_browser:
+        if not no_browser:
             webbrowser.open(next(iter(links.values())))
 
     named = publisher.tracking.named_uri
