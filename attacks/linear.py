@@ -41,6 +41,13 @@ def ridges(inputs: Tensor, outputs: Tensor) -> Iterator[Decoder]:
         yield decode
 
 
+def standardiser(z: Tensor) -> Decoder:
+    """Removes each value's mean and each channel's scale, so that neither can hide anything."""
+    variance, mean = torch.var_mean(z, 0, correction=0)
+    spread = (variance.mean((1, 2), keepdim=True) if z.ndim == 4 else variance.mean()).sqrt()
+    return lambda sent: (sent - mean) / torch.where(spread > 0, spread, 1.0)
+
+
 def whole_decoders(z: Tensor, images: Tensor) -> Iterator[Decoder]:
     for ridge in ridges(z.flatten(1), images.flatten(1)):
 
@@ -75,7 +82,7 @@ def patch_decoders(z: Tensor, images: Tensor) -> Iterator[Decoder]:
         yield decode
 
 
-@register("linear", version=1)
+@register("linear", version=2)
 @dataclass
 class Linear(Attack):
     """Ridge regression, per patch and over the whole activation, on `draws` noisy encodings.
@@ -105,14 +112,14 @@ class Linear(Attack):
             draws = min(self.draws, room // len(images))
             z = torch.cat([z, *(in_batches(encode, images) for _ in range(draws - 1))])
             images = images.repeat(draws, 1, 1, 1)
-        # Channels of very different sizes must not hide behind one shared penalty.
-        spread = as_map(z).std((0, 2, 3), keepdim=True) if z.ndim == 4 else z.std()
-        spread = torch.where(spread > 0, spread, 1.0)
+        standardised, mean_image = standardiser(z), images.mean(0)
+        z, validation_z, sent = map(standardised, (z, validation_z, view.activations))
         best, answer = math.inf, view.activations
         for family in (patch_decoders, whole_decoders):
-            for decode in family(z / spread, images):
-                error = F.mse_loss(decode(validation_z / spread).clamp(0, 1), validation).item()
+            for decode in family(z, images - mean_image):
+                guesses = (mean_image + decode(validation_z)).clamp(0, 1)
+                error = F.mse_loss(guesses, validation).item()
                 ctx.log(f"validation_{family.__name__}", error)
                 if error < best:
-                    best, answer = error, decode(view.activations / spread)
+                    best, answer = error, mean_image + decode(sent)
         return answer.clamp(0, 1)

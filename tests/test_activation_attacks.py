@@ -146,8 +146,21 @@ def test_hiding_is_not_protecting(real):
     for (name, _), match in played.items():
         assert match.scores["mse"] <= 1.6 * plain
         assert ("secret" in match.flags) == name.startswith(("Secret", "Unseeded")), name
-        if "Offset" in name:  # It changes each channel's spread, and with it the ridge a little.
-            assert match.scores["mse"] == pytest.approx(plain, rel=0.1)
+        if "Offset" in name:
+            assert match.scores["mse"] == pytest.approx(plain, rel=1e-3)
+
+
+def test_a_fixed_offset_hides_nothing_from_an_attacker_with_few_images():
+    """Twenty images are enough only for the regression that all patches share."""
+    images, offset = torch.rand(24, 1, 16, 16), 3 * torch.randn(1, 16, 16)
+
+    def encode(x):
+        return x + offset
+
+    view = ActivationView(
+        activations=encode(images[:4]), auxiliary=images[4:], encode=encode, client=encode
+    )
+    assert mse(Linear().run(view, Context()), images[:4]).max() < 1e-6
 
 
 @dataclass
