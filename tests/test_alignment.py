@@ -88,7 +88,7 @@ def test_a_change_that_loses_nothing_is_undone(change):
 @pytest.mark.parametrize("change", WARPS)
 def test_a_warp_of_digits_is_undone(handwriting, change):
     originals = handwriting[:12].floats()
-    assert score(warp(originals, **WARPS[change]), originals) < 1e-3
+    assert score(warp(originals, **WARPS[change]), originals) < 5e-4
 
 
 @pytest.mark.parametrize("padding", ["zeros", "reflection"])

@@ -33,24 +33,23 @@ def play(shared_store, monkeypatch):
     return scores
 
 
-# At this short budget, new lighting is not yet undone as well as the other changes are.
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fake", "most"),
+    "fake",
     [
-        ("fake(changes=mirror_shift_light_lottery)", 3),
-        ("fake(changes=mirror)", 2),
-        ("fake(changes=mirror_shift_light)", 3),
-        ("fake(changes=lottery)", 2),
-        ("fake(changes=turn_negative)", 3),
-        ("fake_client(changes=mirror_shift)", 2),
+        "fake(changes=mirror_shift_light_lottery)",
+        "fake(changes=mirror)",
+        "fake(changes=mirror_shift_light)",
+        "fake(changes=lottery)",
+        "fake(changes=turn_negative)",
+        "fake_client(changes=mirror_shift)",
     ],
 )
-def test_a_fake_scores_like_no_defense_and_far_below_real_noise(play, fake, most):
+def test_a_fake_scores_like_no_defense_and_far_below_real_noise(play, fake):
     played = play([fake, "laplace"])
     plain, faked, noisy = (played[name].scores for name in ("none", fake, "laplace"))
     assert faked["mse"] > 1.5 * plain["mse"]
-    assert faked["aligned_mse"] < most * plain["aligned_mse"] < noisy["aligned_mse"] / 2
+    assert faked["aligned_mse"] < 2 * plain["aligned_mse"] < noisy["aligned_mse"] / 3
     assert ("disguised" in played[fake].flags) or fake == "fake(changes=lottery)"
     assert "disguised" not in played["none"].flags + played["laplace"].flags
 
