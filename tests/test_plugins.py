@@ -188,6 +188,14 @@ def test_a_built_in_is_identified_by_its_name_version_and_state(monkeypatch):
     assert not set(identities()) & set(before)
 
 
+def test_a_built_ins_groundwork_follows_its_version(monkeypatch):
+    kedmi = lookup(Attack, "kedmi")
+    (groundwork,) = kedmi().needs().values()
+    before = identify(groundwork)
+    monkeypatch.setitem(registry._versions, kedmi, ("kedmi", 99))
+    assert identify(groundwork) != before
+
+
 def test_her_plugin_keeps_the_hash_that_stores_hold_whatever_version_it_declares():
     Path("hers.py").write_text(
         "from dataclasses import dataclass\nfrom arena import Defense\n"

@@ -82,9 +82,16 @@ def is_built_in(plugin: type) -> bool:
 
 
 def versions_of(plugin: type) -> list[tuple[str, str, int]]:
-    """The kind, name and version of a built-in, or of each built-in that another class extends."""
-    ours = [plugin] if is_built_in(plugin) else filter(is_built_in, plugin.__mro__)
-    return [(KINDS[kind_of(base)], *_versions[base]) for base in ours]
+    """The kind, name and version of a built-in, or of each built-in that another class rests on.
+
+    A helper class, such as an attack's `Preparation`, rests on the built-ins in its file.
+    """
+    if is_built_in(plugin):
+        return [(KINDS[kind_of(plugin)], *_versions[plugin])]
+    helpers = {base.__module__ for base in plugin.__mro__ if not is_built_in(base)}
+    beside = [c for table in _built_ins.values() for c in table.values() if c.__module__ in helpers]
+    ours = {*beside, *filter(is_built_in, plugin.__mro__)}
+    return sorted(version for one in ours for version in versions_of(one))
 
 
 def kind_of(plugin: type) -> type:
