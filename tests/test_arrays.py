@@ -1,12 +1,14 @@
 """Arrays and Datasets: their parts, labels and depth."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import ConcatDataset, Subset, TensorDataset, random_split
+from torch.nn.functional import interpolate
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, random_split
 from torchvision.datasets import ImageFolder
 
 from arena import InputError
@@ -30,6 +32,20 @@ def npz(**arrays):
 
 def dataset(*arrays):
     return TensorDataset(*map(torch.from_numpy, arrays))
+
+
+class Hub:
+    """It behaves as a Hugging Face Dataset does."""
+
+    def __init__(self, images, labels, names="abc"):
+        self.features = {"photo": None, "kind": SimpleNamespace(names=list(names))}
+        self.rows = list(zip(map(Image.fromarray, images), map(int, labels), strict=True))
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return dict(zip(self.features, self.rows[index], strict=True))
 
 
 def files(images, labels=Y, root="set"):
@@ -63,10 +79,29 @@ def assert_is_the_set(found, tested=0):
         ((X[:6], Y[:6, None]), (X[6:], Y[6:, None])),
         ((X[:6], np.eye(3)[Y[:6]]), (X[6:], np.eye(3)[Y[6:]])),
         [dataset(X[:6], Y[:6]), dataset(X[6:], Y[6:])],
+        {"test": (X[6:], Y[6:]), "train": (X[:6], Y[:6])},
+        {"train": {"images": X[:6], "labels": Y[:6]}, "val": {"x": X[6:], "y": Y[6:]}},
+        {
+            "test": dataset(X[8:], Y[8:]),
+            "valid": dataset(X[6:8], Y[6:8]),
+            "train": dataset(X[:6], Y[:6]),
+        },
+        {
+            "train": DataLoader(dataset(X[:6], Y[:6]), 4, True),
+            "val": DataLoader(dataset(X[6:], Y[6:])),
+        },
+        {"train": Hub(X[:6], Y[:6]), "validation": Hub(X[6:], Y[6:]), "test": Hub(X[:2], [-1, -1])},
     ],
 )
 def test_every_part_is_read(source):
     assert_is_the_set(read(source), tested=3)
+
+
+def test_the_splits_of_a_dict_are_matched_by_class_name(capsys):
+    found = read({"train": Hub(X, Y), "test": Hub(X[:2], [0, 1], "cb"), "extra": Hub(X, Y)})
+    assert (found.class_names, found.images.labels[9:].tolist()) == (("a", "b", "c"), [2, 1])
+    assert "not named train or test: extra" in capsys.readouterr().err
+    assert_is_the_set(read({"test": Hub(X, Y)}))
 
 
 def test_a_random_split_keeps_its_division():
@@ -147,8 +182,13 @@ def test_dim_bytes_and_a_black_frame_stay_as_they_are():
     assert np.array_equal(read(dataset(frames.astype(float), Y)).images.pixels[:, 0], frames)
 
 
-def test_rounding_may_pass_black_and_white():
-    assert_is_the_set(read((X / 255 * 1.0000002 - 1e-7, Y)))
+@pytest.mark.parametrize("form", [lambda *a: a, dataset])
+def test_the_overshoot_of_a_resize_is_clipped(form):
+    plain = torch.from_numpy(X)[:, None] / 255
+    for values in (interpolate(plain, 10, mode="bicubic"), 1.03 * plain.round() - 0.02):
+        assert values.min() < -0.01 and values.max() > 1.005
+        pixels = read(form(values.numpy(), Y)).images.pixels
+        assert (pixels - 255 * values.clamp(0, 1)).abs().max() <= 0.51
 
 
 @pytest.mark.parametrize(
@@ -163,7 +203,11 @@ def test_rounding_may_pass_black_and_white():
         ((X.reshape(3, 64, 3), Y[:3]), r"reshape\(-1, height, width\)"),
         (dataset(X.reshape(9, 64, 1), Y), r"reshape\(-1, 8, 8\)"),
         ({"pictures": X, "kinds": Y}, "found pictures, kinds; name the arrays images and labels"),
-        ([{"image": X[0], "label": 0}], r"dict of image, label; .*returns \(image, label\)"),
+        ((X / 255 - 0.5, Y), "without normalisation"),
+        (((X > 220) - 0.13, Y), "without normalisation"),
+        ({"train_data": X, "train_labels": Y}, "name the arrays images and labels"),
+        (DataLoader(dataset(X, Y), sampler=[0, 1]), "Cannot read images from a DataLoader"),
+        ([{"scan": X[0], "label": 0}], r"dict of scan, label; .*returns \(image, label\)"),
         ([("cat.png", 0)], "its image is of type str"),
     ],
 )

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image, features
+from torch import nn
 
-from arena import InputError
+from arena import InputError, audit
 from arena.data.collection import Geometry
 from arena.data.reading import Reader
 from arena.engine.protocol.data import load_splits
@@ -92,6 +93,41 @@ def test_a_third_split_is_not_guessed_at():
         read()
     assert read(folders="splits").held_out.tolist() == [False] * 8 + [True] * 4
     assert read(folders="classes").class_names == ("extra", "test", "train")
+
+
+def test_an_audit_is_offered_only_cures_that_it_accepts():
+    make(*pets("train", "test", "extra"))
+    with pytest.raises(InputError, match=r"put train or test in their names$"):
+        audit(nn.Flatten(), "output", "set")
+    Path("set/extra").rename("set/extra_train")
+    assert read(labelled=False, folders=None).held_out.tolist() == [False] * 8 + [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("images", "masks", "texts", "tested"),
+    [
+        (["images/train", "images/val"], [], ["labels/train/0.txt", "labels/val/0.txt"], 2),
+        (["train/images", "valid/images"], [], ["train/labels/0.txt", "valid/labels/0.txt"], 2),
+        (["JPEGImages"], ["SegmentationClass"], ["Annotations/0.xml", "ImageSets/a/val.txt"], 0),
+        (["train/images", "test/images"], ["train/masks", "test/masks"], [], 2),
+        (["train/good", "test/broken"], ["ground_truth/broken"], [], 2),
+    ],
+    ids=["YOLO", "Roboflow", "VOC", "masks", "MVTec"],
+)
+def test_annotations_are_not_taken_for_images(images, masks, texts, tested):
+    make(*images, *masks)
+    for file in (Path("set", text) for text in texts):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+    found = read(labelled=False)
+    assert (len(found.images), found.held_out.sum()) == (2 * len(images), tested)
+
+
+def test_classes_are_found_beside_a_folder_of_lists():
+    make(*pets("images"))
+    Path("set/meta").mkdir()
+    Path("set/meta/classes.txt").touch()
+    assert read().class_names == ("cat", "dog")
 
 
 @pytest.mark.parametrize("bare", ["test", "test/test", "test/unknown", "final_test", "predict"])

@@ -10,7 +10,7 @@ _CURES = {
     ),
     (".heic", ".heif", ".avif", ".jxl", ".dcm"): "Convert such images to PNG or JPEG",
     TABLES: "Labels are not read from a table: move each image into a folder named for its class",
-    (".npy", ".pt", ".pth", ".pkl", ".h5", ".hdf5", ".mat", ".parquet"): (
+    (".npy", ".pt", ".pth", ".pkl", ".h5", ".hdf5", ".mat", ".parquet", ".arrow"): (
         "Save arrays with numpy.savez(file, images=..., labels=...), and give that file"
     ),
 }

@@ -3,7 +3,7 @@
 import re
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +58,32 @@ def from_npz(path: Path) -> Bundle:
         ) from error
 
 
+def names_arrays(source: Any) -> bool:
+    """Whether this is a dict with a key such as `images` or `train_x`."""
+    words = [*_ROLES, *_ROLES.values()]
+    keys = map(_spelt, source) if isinstance(source, Mapping) else ()
+    return any(_part_of(key, role) is not None for key in keys for role in words)
+
+
+def from_splits(splits: Sequence[tuple[Any, bool]]) -> Bundle | None:
+    """It returns None unless every split is made of arrays."""
+    bundles = [bundle for split, _ in splits if (bundle := from_python(split))]
+    if len(bundles) < len(splits):
+        return None
+    if len(bundles) == 1:
+        return bundles[0]
+    parts = [
+        replace(part, held_out=held_out)
+        for bundle, (_, held_out) in zip(bundles, splits, strict=True)
+        for part in bundle.parts
+    ]
+    marks = [bundle.attributes for bundle in bundles if bundle.attributes is not None]
+    require(len({one.shape[1:] for one in marks}) <= 1, "the splits differ in their attributes")
+    return Bundle(parts, bundles[0].class_names, np.vstack(marks) if marks else None)
+
+
 def from_python(source: Any) -> Bundle | None:
-    """None for what is not made of arrays, and so may be a Dataset."""
+    """It returns None for what is not made of arrays, and so may be a Dataset."""
     if isinstance(source, Mapping):
         return _by_name(list(source), source.__getitem__)
     if _is_array(source):
@@ -97,6 +121,10 @@ def _by_position(values: Sequence[Any]) -> Bundle:
     return _in_pairs([(arrays[0], arrays[1] if has_labels else None)])
 
 
+def _spelt(key: Any) -> str:
+    return re.sub(r"[\W_]", "", str(key).lower())
+
+
 def _part_of(key: str, role: str) -> str | None:
     """What a key says beside its role: "valid" in `x_valid` or `validX`, and "" in `x`."""
     for rest in (key.removeprefix(role), key.removesuffix(role)):
@@ -106,7 +134,7 @@ def _part_of(key: str, role: str) -> str | None:
 
 
 def _by_name(keys: Sequence[Any], load: Callable[[Any], Any]) -> Bundle:
-    spelt = {re.sub(r"[\W_]", "", str(key).lower()): key for key in keys}
+    spelt = {_spelt(key): key for key in keys}
     unused = dict.fromkeys(keys)
 
     def take(*names: str) -> np.ndarray | None:

@@ -1,7 +1,7 @@
 """Matching the classes of several Datasets by name."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,22 @@ def _origin(dataset: Any, index: int) -> Place:
     return dataset, index
 
 
+def _class_columns(dataset: Any) -> dict[str, list[str]]:
+    """The class names in each `ClassLabel` column of a Hugging Face Dataset."""
+    features = getattr(dataset, "features", None)
+    columns = features.items() if isinstance(features, Mapping) else ()
+    return {key: kind.names for key, kind in columns if hasattr(kind, "names")}
+
+
+def label_key(keys: Container[Any], dataset: Any) -> str | None:
+    """The key under which an item that is a dict holds its label."""
+    usual = ("label", "labels", "fine_label", "target", "class", "y")
+    return next((key for key in (*usual, *_class_columns(dataset)) if key in keys), None)
+
+
 def _class_names(dataset: Any) -> list[str]:
+    if columns := _class_columns(dataset):
+        return columns.get(label_key(dataset.features, dataset) or "", [])
     names = getattr(dataset, "classes", None)
     if isinstance(names, Mapping):
         names = [names.get(index, index) for index in range(len(names))]
@@ -35,7 +50,7 @@ def _class_names(dataset: Any) -> list[str]:
 def matched_by_name(
     places: Sequence[Place], labels: Sequence[Label]
 ) -> tuple[list[Label], list[str] | None]:
-    """Labels as the first Dataset numbers them, since each ImageFolder numbers its own classes."""
+    """Number labels as the first Dataset does, since each ImageFolder numbers its own classes."""
     origins = [_origin(*place) for place in places]
     names, renumbering = _class_names(origins[0][0]), {}
     first = list(names)
@@ -51,6 +66,8 @@ def matched_by_name(
         renumbering[key] = {index: number[name] for index, name in enumerate(own)}
 
     def matched(label: Label, dataset: Any, index: int) -> Label:
+        if label == -1 and _class_columns(dataset):  # Hugging Face hides test labels this way.
+            return None
         if id(dataset) not in renumbering or not isinstance(label, int):
             return label
         # A label that `target_transform` has changed no longer counts the Dataset's own classes.

@@ -1,4 +1,4 @@
-"""Images that a torch Dataset gives one by one."""
+"""Images that a Dataset of torch or of Hugging Face gives one by one."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch.utils.data import Dataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler, SequentialSampler
 
 from arena.api.images import Shape
-from arena.data.class_names import Place, matched_by_name
+from arena.data.class_names import Place, label_key, matched_by_name
 from arena.data.collection import Collection, Geometry
 from arena.data.depth import Depth
 from arena.data.labels import Labels, interpret, number_classes
@@ -19,12 +19,18 @@ from arena.errors import InputError, explain, require
 from arena.notices import counted, examples, notice
 from arena.seeding import stream
 
+_IMAGE_KEYS = ("image", "img", "pixel_values", "images", "x")
+
 
 def read_datasets(
-    source: Any, geometry: Geometry, labelled: bool, limit: Limit | None = None
+    splits: Sequence[tuple[Any, bool]],
+    geometry: Geometry,
+    labelled: bool,
+    limit: Limit | None = None,
 ) -> Collection:
-    """One Dataset of images or (image, label) pairs, or one to train on and others to test."""
-    divisions = _divisions(source)
+    """Each split is a Dataset of images, pairs or dicts, with whether it is held out."""
+    require(bool(splits), "The data set is empty")
+    divisions = [_indexed(part) for part, _ in splits]
     places = [(dataset, index) for dataset in divisions for index in range(len(dataset))]
     depth, most = Depth(), room()
 
@@ -43,7 +49,7 @@ def read_datasets(
         if (whole := max(whole, len(places) * math.prod(shape))) <= most:
             images.append(scaled(image))
     require(len({shape[0] for shape in shapes}) == 1, "The images differ in their channels")
-    labels = _labels(divisions, places, targets, labelled)
+    labels = _labels(divisions, [held for _, held in splits], places, targets, labelled)
     size = geometry.size_for([(shapes[row][1], shapes[row][2]) for row in labels.rows.tolist()])
     shape = (geometry.channels or shapes[0][0], *size)
     labels = affordable(labels, shape, limit, early=whole > MAX_BYTES)
@@ -56,22 +62,35 @@ def read_datasets(
     return labels.on(fit_all(images, size, geometry.channels))
 
 
-def _divisions(source: Any) -> Sequence[Any]:
+def in_order(source: Any) -> list[tuple[Any, bool]]:
+    """Any Dataset after the first is held out."""
     # `random_split` gives a list of Datasets; any other list is itself a data set.
-    listed = isinstance(source, list) and all(isinstance(part, Dataset) for part in source)
-    divisions = source if listed or isinstance(source, tuple) else [source]
-    for part in divisions:
-        require(
-            hasattr(part, "__len__") and hasattr(part, "__getitem__"),
-            f"Cannot read images from a {type(part).__name__}; give a name, a path, arrays "
-            "or a torch Dataset with a length",
-        )
+    listed = isinstance(source, list) and all(
+        isinstance(part, Dataset | DataLoader) or hasattr(part, "features") for part in source
+    )
+    parts = source if listed or isinstance(source, tuple) else [source]
+    return [(part, number > 0) for number, part in enumerate(parts)]
+
+
+def _indexed(part: Any) -> Any:
+    # A loader with any other sampler may serve only some of its Dataset.
+    if (
+        isinstance(part, DataLoader)
+        and type(part.batch_sampler) is BatchSampler
+        and type(part.batch_sampler.sampler) in (RandomSampler, SequentialSampler)
+    ):
+        part = part.dataset
+    require(
+        hasattr(part, "__len__") and hasattr(part, "__getitem__") and not isinstance(part, str),
+        f"Cannot read images from a {type(part).__name__}; give a name, a path, arrays "
+        "or a Dataset with a length",
+    )
     try:
-        filled = bool(divisions) and all(map(len, divisions))
+        count = len(part)
     except Exception as error:
         raise InputError(f"The data set has no length: {explain(error)}") from error
-    require(filled, "The data set is empty")
-    return divisions
+    require(count > 0, "The data set is empty")
+    return part
 
 
 def _items(
@@ -80,17 +99,23 @@ def _items(
     with stream("data"):  # Random transforms must not make each run a new data set.
         for dataset, index in counted(places, len(places), "Reading images"):
             try:
-                found = _image_and_label(dataset[index], geometry.channels or 3, depth)
+                found = _image_and_label(dataset, index, geometry.channels or 3, depth)
             except Exception as error:  # The Dataset is the user's code.
                 cause = error if isinstance(error, InputError) else explain(error)
                 raise InputError(f"Item {index} of the data set: {cause}") from error
             yield found
 
 
-def _image_and_label(item: Any, channels: int, depth: Depth) -> tuple[np.ndarray, Any]:
+def _image_and_label(
+    dataset: Any, index: int, channels: int, depth: Depth
+) -> tuple[np.ndarray, Any]:
+    item = dataset[index]
     cure = "wrap the data set in one that returns (image, label), with a PIL image or a tensor"
     if isinstance(item, Mapping):
-        raise InputError(f"it is a dict of {examples(list(item))}; {cure}")
+        pictures = [key for key, value in item.items() if isinstance(value, Image.Image)]
+        keys = [key for key in _IMAGE_KEYS if key in item] or pictures * (len(pictures) == 1)
+        require(bool(keys), f"it is a dict of {examples(list(item))}; {cure}")
+        item = item[keys[0]], item.get(label_key(item, dataset))
     image, label = (*item, None)[:2] if isinstance(item, tuple | list) else (item, None)
     if isinstance(image, Image.Image):
         return picture_planes(image, channels, depth), label
@@ -100,7 +125,11 @@ def _image_and_label(item: Any, channels: int, depth: Depth) -> tuple[np.ndarray
 
 
 def _labels(
-    divisions: Sequence[Any], places: Sequence[Place], targets: Sequence[Any], labelled: bool
+    divisions: Sequence[Any],
+    held_out: Sequence[bool],
+    places: Sequence[Place],
+    targets: Sequence[Any],
+    labelled: bool,
 ) -> Labels:
     counts, parts, start = list(map(len, divisions)), list[np.ndarray | None](), 0
     try:
@@ -120,5 +149,6 @@ def _labels(
         parts = [None] * len(counts)
     classes, attributes = interpret(parts, counts, labelled)
     classes, names = matched_by_name(places, classes)
-    held_out = [row >= counts[0] for row in range(len(places))]
-    return number_classes(classes, held_out, names, attributes, labelled)
+    return number_classes(
+        classes, np.repeat(held_out, counts).tolist(), names, attributes, labelled
+    )

@@ -5,7 +5,8 @@ import numpy as np
 from arena.errors import require
 from arena.notices import notice
 
-_ROUNDING = 1e-3
+# A bicubic resize overshoots at sharp edges only, whereas a normalisation moves many pixels far.
+_MOST_OVERSHOOT, _MEAN_OVERSHOOT = 0.3, 0.025
 # By the white of a number type: the brightest pixel up to which a set is taken not to fill it.
 # Sensors often put 10 to 14 bits into 16, whereas bytes are nearly always meant as they are.
 _DIM = {1: 0.1, 255: 32, 65535: 2**14}
@@ -33,8 +34,11 @@ class Depth:
         else:
             top = 1
             self._has_fractions = self._has_fractions or not np.isin(values, (0, 1)).all()
+        excess = max(-low, high - top)
+        is_slight = top == 1 and excess <= _MOST_OVERSHOOT
         require(
-            low >= -_ROUNDING and high <= top + _ROUNDING,
+            excess <= 0
+            or (is_slight and abs(values - values.clip(0, 1)).mean() <= _MEAN_OVERSHOOT),
             f"pixels run from {low:.4g} to {high:.4g}; give whole numbers from 0 to 255, uint16, "
             "or floats from 0 to 1, without normalisation",
         )

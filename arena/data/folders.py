@@ -7,7 +7,7 @@ from torch import Tensor
 
 from arena.data.advice import TABLES, cures
 from arena.data.collection import UNLABELLED
-from arena.data.layout import Split, TopFolders, find_splits
+from arena.data.layout import Split, TopFolders, find_splits, without_annotations
 from arena.data.walking import Folder, require_each_once, walk
 from arena.errors import InputError, require
 from arena.notices import examples, notice
@@ -29,11 +29,12 @@ class Listing:
 
 
 def list_folder(
-    root: Path, labelled: bool = True, top: TopFolders = "auto", output: Path | None = None
+    root: Path, labelled: bool = True, top: TopFolders | None = "auto", output: Path | None = None
 ) -> Listing:
     """Unless `labelled`, images may also lie outside class folders, and then share one class."""
     tree = walk(root, output)
-    found = {split: _classes(split.folder, labelled) for split in find_splits(tree, top)}
+    splits = find_splits(without_annotations(tree, labelled), top)
+    found = {split: _classes(split.folder, labelled) for split in splits}
     require(bool(found), f"There is no image in {root}{_not_read(tree)}")
     if labelled:
         found = _with_labels(found)
@@ -77,7 +78,10 @@ def _classes(split: Folder, labelled: bool) -> Classes:
     if not split.folders or (split.images and not labelled):
         named = [("", split)]
     else:
-        require(not split.images, f"These images are in no class folder: {examples(split.images)}")
+        require(
+            not split.images,
+            f"These images are in no class folder: {examples(split.images)}. Move them",
+        )
         named = [(folder.name, folder) for folder in split.folders]
     classes: Classes = {}
     for name, folder in named:

@@ -45,7 +45,7 @@ class FromTorchvision(Dataset):
             except (OSError, RuntimeError) as error:
                 raise InputError(
                     f"{self.source} is not in {root} and could not be downloaded ({error}). "
-                    "Set data.root to a folder that holds torchvision's files"
+                    "Put torchvision's files there; a tournament's data.root names another folder"
                 ) from error
             arrays |= {f"x_{part}": images, f"y_{part}": labels, "class_names": names}
         return arrays

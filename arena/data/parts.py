@@ -1,7 +1,11 @@
 """Telling from a name whether a folder or an array is for training or for testing."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+from arena.notices import examples, notice
 
 _PART = re.compile(
     r"(?:(?P<train>train(?:ing|val)?)"
@@ -30,3 +34,15 @@ def part_name(name: str) -> PartName | None:
         if match := _PART.fullmatch(word):
             return PartName(not match["train"], " ".join(words[:index] + words[index + 1 :]), False)
     return None
+
+
+def named_splits(source: Any) -> list[tuple[Any, bool]]:
+    """The values of a dict of splits, the training ones first, and whether each is held out."""
+    if not isinstance(source, Mapping):
+        return []
+    names = {key: name for key in source if (name := part_name(str(key))) and not name.rest}
+    if names and (unused := [key for key in source if key not in names]):
+        notice(f"These are not used, since they are not named train or test: {examples(unused)}")
+    has_training = not all(name.held_out for name in names.values())
+    order = sorted(names, key=lambda key: (names[key].held_out, "test" in str(key), str(key)))
+    return [(source[key], has_training and names[key].held_out) for key in order]

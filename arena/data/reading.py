@@ -1,4 +1,4 @@
-"""One door for every way of naming images."""
+"""Reading images from a name, a path, arrays or Datasets."""
 
 import sys
 from contextlib import redirect_stdout
@@ -9,12 +9,13 @@ from typing import Any
 from arena.api.dataset import Dataset
 from arena.data.advice import cures
 from arena.data.arrays import read_arrays
-from arena.data.bundles import from_npz, from_python
+from arena.data.bundles import from_npz, from_python, from_splits, names_arrays
 from arena.data.collection import Collection, Geometry
-from arena.data.datasets import read_datasets
+from arena.data.datasets import in_order, read_datasets
 from arena.data.decoding import read_listing
 from arena.data.folders import Listing, list_folder
 from arena.data.layout import TopFolders
+from arena.data.parts import named_splits
 from arena.data.room import Limit
 from arena.errors import InputError, explain, require, unknown
 from arena.notices import notice
@@ -35,7 +36,8 @@ class Reader:
     geometry: Geometry
     root: Path = Path(DEFAULT_ROOT)
     cache: Path | None = None
-    folders: TopFolders = "auto"
+    folders: TopFolders | None = "auto"
+    """It is None where the command has no `data.folders`, so that no message offers that key."""
     limit: Limit | None = None
 
     def read(self, source: Any, labelled: bool = True) -> Collection:
@@ -62,9 +64,10 @@ class Reader:
                     raise InputError(f"Cannot use {path}: {error}") from error
         if isinstance(source, Listing):
             return read_listing(source, self.geometry, self.cache, self.limit)
-        if (arrays := from_python(source)) is not None:
+        splits = [] if names_arrays(source) else named_splits(source)
+        if (arrays := from_splits(splits) if splits else from_python(source)) is not None:
             return read_arrays(arrays, self.geometry, labelled, self.limit)
-        return read_datasets(source, self.geometry, labelled, self.limit)
+        return read_datasets(splits or in_order(source), self.geometry, labelled, self.limit)
 
     def _load(self, dataset: Dataset) -> Any:
         try:

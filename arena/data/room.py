@@ -29,7 +29,7 @@ def require_room(count: int, shape: Shape) -> None:
         size <= most,
         f"{count:,} images of {'×'.join(map(str, shape))} need {size / 2**30:.1f} GiB; the limit "
         f"is {most / 2**30:.3g} GiB{why}. Choose a smaller data.size or data.limit, or for an "
-        "audit a smaller size",
+        "audit a smaller --size",
     )
 
 
