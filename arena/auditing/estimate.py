@@ -85,7 +85,8 @@ def _contest_seconds(contest: Contest, pace: _Pace) -> float:
     seconds = sum(_attack_seconds(attack.plugin, setting, pace) for attack in contest.attacks)
     if contest.defense.ranges:
         answers = min(ANSWERS, MOST_DRAWS * len(setting.splits["auxiliary"]))
-        each = (answers + len(setting.splits["private"])) * pace.server + 16 * pace.decoder
+        answers += sum(len(setting.splits.roles.get(role, ())) for role in ("private", "test"))
+        each = answers * pace.server + 16 * pace.decoder
         seconds += (HALVINGS_WITHOUT_TRAINING + 1) * each + 2 * GUIDE_IMAGES * pace.forward
     return seconds
 

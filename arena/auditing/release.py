@@ -93,26 +93,30 @@ class GivenRelease(Stage[Utility, Intercepted]):
         if not sent["activations"].isfinite().all():
             raise Diverged("What is sent is not finite")
         others = bench.splits["auxiliary"][:ANSWERS].to(bench.ctx.device)
-        return self.utility(victim, bench.images("private"), others), sent
+        agreement = self.agreement(victim, bench.images("private"), others)
+        if not bench.splits.has("test"):
+            return Utility(agreement), sent
+        tested = bench.images("test")
+        answers = torch.cat([defended for _, defended in self._answers(victim, tested)])
+        return Utility(agreement, (answers.argmax(1) == tested.labels).double().mean().item()), sent
 
-    def utility(self, victim: Deployed, data: Images, others: Images | None = None) -> Utility:
+    def agreement(
+        self, victim: Deployed, data: Images, others: Images | None = None
+    ) -> float | None:
         """Neighbours are also sought among the `others`, since a few images have no near ones."""
         if (reading := self.cut.reading) is None:
-            return Utility()
+            return None
         answers = list(self._answers(victim, data))
         if others and self.parts and reading.kind == "neighbours":
             answers += self._answers(victim, others)
         plain, defended = map(torch.cat, zip(*answers, strict=True))
         if self.parts and not defended[plain.isfinite()].isfinite().all():
             raise Diverged("Behind the defense, the model's outputs are not finite")
-        agreement = reading.agreement(plain, defended)[: len(data)].mean().item()
-        if reading.kind == "top class" and 1 < victim.classes == plain.shape[1]:
-            return Utility(agreement, (defended.argmax(1) == data.labels).double().mean().item())
-        return Utility(agreement)
+        return reading.agreement(plain, defended)[: len(data)].mean().item()
 
     @torch.no_grad()
     def _answers(self, victim: Deployed, data: Images) -> Iterator[tuple[Tensor, Tensor]]:
-        """Without and with the defense, under the same noise of the model's own."""
+        """The outputs without and with the defense. A random model draws the same for both."""
 
         def finish(z: Tensor, number: int) -> Tensor:
             with stream("server", number):
@@ -152,7 +156,7 @@ class GivenTryout(Stage[Tried, None]):
         attacked, known = images[:count], images[count:GUIDE_IMAGES]
         noisy = bool(self.release.parts) and is_random(victim.send, attacked.floats())
         draws = min(MOST_DRAWS, math.ceil(ANSWERS / len(images))) if noisy else 1
-        kept = [self.release.utility(victim, images).agreement for _ in range(draws)]
+        kept = [self.release.agreement(victim, images) for _ in range(draws)]
         own_copy = self.release.deploy(bench, known, fresh=True).send
         attempt = Attempt(attack=self.guide, auxiliary=known, victims=attacked, ctx=bench.ctx)
         sent = intercept(victim.send, attacked.floats())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,14 +12,19 @@ from torch import Tensor, nn
 from arena.api.attack import Attack
 from arena.api.defense import Defense
 from arena.auditing import entrants, report
+from arena.auditing.accuracy import known_classes, with_answers
 from arena.auditing.contests import contests_of, protocol_of
-from arena.auditing.cuts import cut_at
+from arena.auditing.cuts import Cut, cut_at
 from arena.auditing.estimate import forecast
 from arena.auditing.findings import findings_of
+from arena.auditing.framing import framed
 from arena.auditing.loading import frozen_copy, subject_of
 from arena.auditing.roles import named_duplicates, splits_of
-from arena.data.collection import Geometry
+from arena.auditing.sight import entering, require_sight
+from arena.auditing.subject import Subject
+from arena.data.collection import Collection, Geometry
 from arena.data.reading import Reader
+from arena.data.splits import Splits
 from arena.engine.planning.planner import Plan
 from arena.engine.runners.job import Job
 from arena.engine.runners.serial import run_serially
@@ -33,7 +39,7 @@ if TYPE_CHECKING:
     import pandas
 
 REPORT, ROWS = "audit.html", "audit.json"
-MIN_IMAGES = 8
+MIN_IMAGES, SAMPLE_IMAGES = 8, 32
 
 
 def audit(
@@ -81,16 +87,15 @@ def audit(
     model, prefix = frozen_copy(model, weights, where)
 
     geometry = Geometry(size, channels, largest_kept=512, largest_chosen=224)
-    read = Reader(geometry, cache=output.cache).read(images, labelled=False)
+    read = Reader(geometry, cache=output.cache, folders=None).read(images, labelled=False)
     require(len(read.images) >= MIN_IMAGES, f"An audit needs at least {MIN_IMAGES} images")
     with torch.cuda.device(where) if where.type == "cuda" else nullcontext():
         subject = subject_of(model, preprocess or (lambda x: x), read.images, where)
         marks = 0 if read.images.attributes is None else read.images.attributes.shape[1]
-        cut = [
-            cut_at(subject, name, len(read.class_names), marks, prefix, agreement_of)
-            for name in names
-        ]
+        classes = len(known_classes(read))
+        cut = [cut_at(subject, name, classes, marks, prefix, agreement_of) for name in names]
         splits = [splits_of(read, victims, subject.probe.shape[1], seed) for seed in range(seeds)]
+        prepared = [_prepared(one, splits, subject, read) for one in cut]
         private, auxiliary = splits[0]["private"], splits[0]["auxiliary"]
         protocol = protocol_of(min(victims, len(private)), agreement, where)
         subtitle = (
@@ -102,10 +107,15 @@ def audit(
         pairs = [pair for s in splits for pair in named_duplicates(s, read, images, output.folder)]
         pairs = list(dict.fromkeys(pairs))
         warnings = [report.duplicates_warning(pairs)] * bool(pairs)
-        for remark in dict.fromkeys([subtitle, *warnings, *(n for c in cut for n in c.notes)]):
+        notes = [note for one, _ in prepared for note in one.notes]
+        for remark in dict.fromkeys([subtitle, *warnings, *notes]):
             notice(remark)
         attackers = attackers if attacks else entrants.attackers([], private.pixels[0, 0].numel())
-        contests = contests_of(protocol, cut, splits, defenders, attackers, bool(attacks))
+        contests = [
+            contest
+            for one, own in prepared
+            for contest in contests_of(protocol, [one], own, defenders, attackers, bool(attacks))
+        ]
         plan = Plan(contests, output.results)
         _play(plan, output)
     findings = findings_of(plan, pairs)
@@ -114,6 +124,16 @@ def audit(
         with replacing(output.folder / name) as draft:
             draft.write_text(text, encoding="utf-8")
     return pandas.DataFrame(rows)
+
+
+def _prepared(
+    cut: Cut, splits: list[Splits], subject: Subject, read: Collection
+) -> tuple[Cut, list[Splits]]:
+    """Each cut gets its own version of the images, since each may see another part of them."""
+    sample = splits[0]["auxiliary"][:SAMPLE_IMAGES].floats().to(cut.probe.device)
+    entrance = partial(entering, subject)
+    require_sight(cut, entrance, sample)
+    return framed(*with_answers(cut, splits, read), entrance, sample)
 
 
 def _play(plan: Plan, output: Output) -> None:

@@ -1,0 +1,113 @@
+"""What enters the model's first layer, and refusing an audit in which that is next to nothing.
+
+A slip in scale or contrast blinds the model, and the attacks would then find it harmless.
+"""
+
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from arena.auditing.cuts import Cut
+from arena.auditing.likeness import varying
+from arena.auditing.memo import Function
+from arena.auditing.subject import Subject
+from arena.errors import InputError
+from arena.seeding import generator, stream
+from arena.training.deployment import in_batches
+
+# These are standard deviations. Photographs in [0, 1] have about 0.25 over the whole set.
+_FAINT_SET, _FLAT_IMAGE = 0.03, 0.004
+_UNCLIPPED = 0.03
+
+
+class _Entered(BaseException):
+    """It ends the forward pass, and carries the layer's inputs."""
+
+
+@torch.no_grad()
+def entering(subject: Subject, x: Tensor) -> Tensor:
+    """The images as the first layer with weights gets them, since a model may scale or crop too."""
+
+    def stop(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+        raise _Entered(*inputs[:1])
+
+    found: list[Any] = [subject.preprocess(x.clone()), x]
+    with ExitStack() as hooks, suppress(Exception):  # A model may refuse a blank image.
+        for layer in subject.layers.values():
+            if list(layer.parameters(recurse=False)):
+                hooks.enter_context(layer.register_forward_pre_hook(stop))
+        try:
+            subject.model(found[0].clone())
+        except _Entered as entered:
+            found[:0] = entered.args
+    pictures = (z for z in found if isinstance(z, Tensor) and z.ndim == 4 and len(z) == len(x))
+    return next((z.real.float() for z in pictures if min(z.shape[2:]) >= 4), x)
+
+
+def extremes(like: Tensor) -> Tensor:
+    """Two images of noise, a dark one and a bright one. Any pixel that is used tells them apart."""
+    noise = torch.rand(4, *like.shape[1:], generator=generator("audit sight")).to(like)
+    return torch.cat([noise[:2], noise[2:3] / 1000, 1 - noise[3:] / 1000])
+
+
+@torch.no_grad()
+def responding(function: Function, images: Tensor) -> Tensor:
+    """The H×W places of its output that differ between the images. A vector has one place."""
+    with stream("audit probe"):
+        z = function(images)
+    differs = (z != z[:1]).any(0)
+    return differs.any(0) if z.ndim == 4 else differs.any().view(1, 1)
+
+
+@torch.no_grad()
+def require_sight(cut: Cut, entrance: Function, sample: Tensor) -> None:
+    with stream("audit probe"):
+        entered = in_batches(entrance, sample)
+        used = responding(entrance, extremes(sample))
+        given = sample[..., varying(sample)]
+        got = entered[..., used & varying(entered) if used.any() else ~used]
+        if _unclipped(entered[..., used]) < _UNCLIPPED * _unclipped(sample.flatten(2)):
+            fault = "The preprocessing saturates: it gives nearly all of an image one value"
+        elif not _is_faint(got) or _is_lively(in_batches(cut.client, sample)):
+            return
+        elif _is_faint(given):
+            raise InputError(
+                "The images leave the model next to nothing to see: they are dark or have almost "
+                f"no contrast ({_described(given)}, where white is 1). Stretch them to run from "
+                "black to white, after clipping any hot pixels of 16-bit images"
+            )
+        else:
+            fault = "The preprocessing, or the model's own scaling, takes the contrast away"
+    raise InputError(
+        f"{fault}, which leaves the model next to nothing to see (its first layer gets "
+        f"{_described(got)}). preprocess is given images in [0, 1], so do not divide by 255 again, "
+        "and multiply by 255 first if the model or its normalisation expects 0 to 255"
+    )
+
+
+def _described(values: Tensor) -> str:
+    return (
+        f"a mean of {values.mean():.3g} and a standard deviation of {values.std((0, 2)).max():.2g}"
+    )
+
+
+def _is_faint(values: Tensor) -> bool:
+    """`values` is N×C×pixels. A large offset drowns contrast as a small scale does."""
+    scale = values.mean((0, 2)).abs().clamp(min=1)
+    whole, each = (values.std((0, 2)) / scale).max(), (values.std(2) / scale).amax(1)
+    return bool(whole < _FAINT_SET or each.quantile(0.75) < _FLAT_IMAGE)
+
+
+def _unclipped(values: Tensor) -> float:
+    """The share of a typical image's values that differ from the median of their channel."""
+    if not values.numel():
+        return 0.0
+    return float((values != values.median(2, keepdim=True).values).float().mean((1, 2)).median())
+
+
+def _is_lively(sent: Tensor) -> bool:
+    """A model that was trained on faint input makes up for it, and its messages differ widely."""
+    spread, size = sent.var(0).mean().sqrt(), sent.abs().square().mean().sqrt()
+    return bool(spread > 0.2 * size.clamp(min=0.5))
