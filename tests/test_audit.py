@@ -37,7 +37,7 @@ def test_maps_and_vectors_get_their_verdicts_and_the_model_is_untouched(digits):
     found = audit(
         model, ["norm", "dense", "narrow"], (data.pixels, data.labels), attacks=["linear"]
     )
-    assert list(found.verdict) == ["leaks", "leaks", "not recovered by these attacks"]
+    assert list(found.mse < 0.8 * found.baseline_mse) == [True, True, False]
     assert found["shape"].tolist() == [[8, 16, 16], [128], [1]]
     assert found.accuracy.notna().all()
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
@@ -53,7 +53,8 @@ def test_tokens_leak_without_labels_and_grey_images_feed_a_colour_model(digits):
     attacks = ["linear", "optimize(steps=40)", "l0(steps=60)"]
     for attack in attacks:
         found = audit(model, "blocks.0", digits.sample(120).floats(), attacks=[attack], victims=4)
-        assert (found.verdict[0], found["shape"][0], found.accuracy[0]) == ("leaks", [17, 48], None)
+        assert (found["shape"][0], found.accuracy[0]) == ([17, 48], None)
+        assert found.severity[0] in ("recognisable", "exact")
 
 
 def test_release_only_defenses_go_on_top_and_others_are_refused(digits):

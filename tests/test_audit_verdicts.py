@@ -3,9 +3,11 @@
 import csv
 import io
 import json
+import re
+import shlex
 import subprocess
 import sys
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,7 @@ from torch import nn
 
 from arena import Attack, Defense, InputError, LinkageView, audit, check, register
 from arena.api.images import Images
+from arena.auditing.cuts import cut_at
 from arena.auditing.likeness import SCORES
 from arena.auditing.severity import grade_of
 from arena.cli.main import main
@@ -74,7 +77,8 @@ def test_pictures_get_the_grades_that_a_reader_would_give():
 def test_an_embedding_that_rebuilds_nothing_is_still_linkable():
     model = chain(spread=Apply(lambda x: x.flatten(2).std(2).log()))
     row = audit(model, "output", textures(256), **QUICK).iloc[0]
-    assert (row.severity, row.verdict) == ("linkable", "not recovered by these attacks")
+    assert (row.severity, row.doubts) == ("linkable", [])
+    assert "verdict" not in row
     assert (row.linkage_gallery, row.linkage_chance, row.linkage_by) == (64, 1 / 64, "copy")
     assert row.linkage > 0.25
 
@@ -172,7 +176,7 @@ def test_finding_nothing_with_an_effort_that_proves_nothing(digits, attacks, cou
 
 def test_a_finding_stands_whatever_the_doubts(digits):
     row = audit(Net(), "conv", digits.sample(40).pixels, attacks=[Crashes()]).iloc[0]
-    assert (row.severity, row.verdict, len(row.doubts)) == ("linkable", "incomplete", 2)
+    assert (row.severity, len(row.errors), len(row.doubts)) == ("linkable", 1, 2)
 
 
 def test_an_exact_copy_spares_the_other_attacks_and_a_rerun_runs_nothing(digits, capsys):
@@ -233,16 +237,59 @@ def test_tune_finds_the_strongest_noise_that_keeps_the_agreement(digits):
     assert "was not enough" in Path("arena-out/audit.html").read_text()
 
 
-def test_a_defended_row_that_leaks_more_is_a_warning_about_the_plain_one(digits):
-    @dataclass
-    class Careless(Defense):
-        def release(self, z, x):
-            return x
+@dataclass
+class Helped(Attack):
+    """It is blind to values below 2, so it rebuilds the images only behind a defense."""
 
-    images = digits.sample(64).pixels
-    found = audit(chain(cut=nn.Threshold(2, 0)), "cut", images, defenses=[Careless()], **QUICK)
-    assert found.severity[1] == "exact" != found.severity[0]
-    assert "assume as much of the undefended cut" in Path("arena-out/audit.html").read_text()
+    def run(self, view, ctx):
+        return (view.activations - 2).clamp(0, 1)
+
+
+@dataclass
+class HelpedLinkage(Attack):
+    def run(self, view: LinkageView, ctx):
+        return -torch.cdist((view.activations - 2).clamp(0, 1).flatten(1), view.gallery.flatten(1))
+
+
+@dataclass
+class Lift(Defense):
+    how: str
+
+    def setup(self, ctx):
+        self.generator = torch.Generator().manual_seed(1)
+
+    def release(self, z, x):
+        if "own generator" in self.how:
+            z = z + 1e-3 * torch.rand(z.shape, generator=self.generator)
+        if "unseeded" in self.how:
+            z = z + 1e-3 * torch.tensor(np.random.default_rng().random(z.shape)).float()
+        if "shape" in self.how:
+            z = z + 1e-3 * torch.rand_like(x)
+        if "mask" in self.how:
+            z = z * (x > 0.05)
+        return 2 + (z + x) / 2 if "image" in self.how else 2 + z
+
+
+def lifted(digits, hows, attack):
+    images, defenses = digits.sample(64).pixels, [Lift(how) for how in hows]
+    model = chain(cut=nn.Identity())
+    return audit(model, "cut", images, defenses=defenses, attacks=attack, victims=4)
+
+
+@pytest.mark.parametrize("how", ["shape", "own generator", "unseeded"])
+def test_what_is_recovered_through_a_defense_counts_without_it(digits, how):
+    found = lifted(digits, [how], [Helped(), HelpedLinkage()])
+    assert found.severity.tolist() == ["exact", "exact"]
+    assert found.linkage_found.all() and found.mse[0] == found.mse[1]
+    assert found.evidence_from.tolist() == [[found.defense[1]], []]
+    assert "rebuilt by Helped through Lift" in Path("arena-out/audit.html").read_text()
+
+
+def test_a_defense_that_reads_the_image_lends_no_evidence(digits):
+    hows = ["image", "image, unseeded", "mask, own generator"]
+    found = lifted(digits, hows, [Helped(), HelpedLinkage()])
+    assert found.severity.tolist() == ["inconclusive", "exact", "exact", "exact"]
+    assert (found.evidence_from[0], found.linkage_found[0]) == ([], False)
 
 
 def test_near_duplicates_are_named_by_their_files():
@@ -274,15 +321,83 @@ def command(digits):
 
 def test_the_gate_judges_the_defended_rows_and_fails_when_in_doubt(command):
     linked, drowned = [*command, "-a", "linkage"], ["-d", "laplace(scale=1000)"]
-    assert main(linked) == main([*linked, "--fail-on", "coarse"]) == 0
+    assert main(linked) == 0
     assert main([*linked, "--fail-on", "linkable"]) == 3
-    assert main([*linked, *drowned, "--fail-on", "exact"]) == 3  # Nothing tried to rebuild.
+    assert main([*linked, "--fail-on", "coarse"]) == 3  # Nothing tried to rebuild.
+    assert main([*linked, *drowned, "--fail-on", "exact"]) == 3
     gate = [*command, "-a", "linear", *drowned, "--fail-on", "linkable"]
     assert main(gate) == 0
     page = Path("arena-out/audit.html").read_text()
     assert "of little use" in page and "gives away least" not in page
     assert main([*gate, "-d", "none"]) == 3
     assert main([*linked, "--device", "abacus"]) == main([*linked, "--agreement", "97"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("attack", "doubt"),
+    [("linkage", "no attack tried to rebuild"), ("l0(steps=1)", "could rebuild a control")],
+)
+def test_a_doubt_fails_the_gate_and_its_cure_finds_the_leak(command, capsys, attack, doubt):
+    gate = [*command, "-a", attack, "--victims", "4", "--fail-on", "exact"]
+    assert main(gate) == 3
+    message = capsys.readouterr().err.partition("The gate at")[2]
+    cure = re.search(rf"{doubt}[^(]*\(to settle it, add (.*?)\)", message)[1]
+    assert "and may leak more" in message
+    assert main([*gate, *shlex.split(cure)]) == 3
+    assert "fails: 0 is exact\n" in capsys.readouterr().err
+
+
+def test_an_improving_attack_gets_more_effort_and_then_a_cure_that_passes(command, capsys):
+    @register("patient")
+    @dataclass
+    class Patient(Attack):
+        """It improves until it has 8 steps."""
+
+        steps: int = 1
+        budget_parameter = "steps"
+
+        def run(self, view, ctx):
+            rebuilt = view.activations.view(-1, 1, 16, 16)
+            return rebuilt.lerp(torch.rand_like(rebuilt), max(0, 1 - self.steps / 8)).clamp(0, 1)
+
+    @register("blur")
+    @dataclass
+    class Blur(Defense):
+        def release(self, z, x):
+            small = F.avg_pool2d(z.view(-1, 1, 16, 16), 2)
+            return F.interpolate(small, 16, mode="bilinear").flatten(1) + 0.1 * torch.randn_like(z)
+
+    gate = [*command, "-d", "blur", "--victims", "4", "--fail-on", "exact"]
+    assert main([*gate, "-a", "linear", "-a", "patient"]) == 3
+    cure = re.search("rebuild with (.*?) instead", capsys.readouterr().err)[1]
+    assert cure == "-a linear -a 'patient(steps=8)'"
+    assert main([*gate, *shlex.split(cure)]) == 0
+
+
+def test_a_few_steps_do_not_pass_the_control():
+    photo = torch.tensor(data.astronaut()).permute(2, 0, 1)[:, ::4, ::4]
+    tiles = photo.unfold(1, 16, 16).unfold(2, 16, 16).permute(1, 2, 0, 3, 4).flatten(0, 1)
+    model = chain(cut=nn.AdaptiveAvgPool2d(1))
+    row = audit(model, "cut", tiles, attacks=["l0(steps=4)"], victims=4).iloc[0]
+    assert row.severity in ("linkable", "coarse")
+    assert "could rebuild a control" in " ".join(row.doubts)
+
+
+def test_a_doubt_about_the_cut_is_a_doubt_of_its_rows(digits, monkeypatch):
+    def doubted(*arguments):
+        return replace(cut_at(*arguments), doubts=("its order is unknown",))
+
+    monkeypatch.setattr("arena.auditing.run.cut_at", doubted)
+    row = audit(deaf(), "cut", digits.sample(64).pixels, **QUICK).iloc[0]
+    assert (row.severity, row.doubts) == ("inconclusive", ["its order is unknown"])
+
+
+@pytest.mark.slow
+def test_a_strong_defense_passes_the_gate_against_the_default_attacks(command):
+    assert (
+        main([*command, "-d", "laplace(scale=1000)", "--victims", "4", "--fail-on", "linkable"])
+        == 0
+    )
 
 
 @pytest.mark.slow

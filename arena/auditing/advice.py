@@ -53,10 +53,15 @@ def summary(rows: Sequence[Row]) -> list[str]:
 def _on_cut(row: Row) -> Iterator[str]:
     severity, subject = row["severity"], f"What is sent at “{row['cut']}”"
     if rank(row) >= Grade.linkable:
-        yield f"{subject} leaks, and is graded {severity}: {MEANINGS[severity]}."
+        yield f"{subject} leaks, and is graded {severity}: {MEANINGS[severity]}.{_caveat(row)}"
     else:
         reasons = f", because {' and '.join(row['doubts'])}" * bool(row["doubts"])
         yield f"{subject} is graded {severity}: {MEANINGS[severity]}{reasons}."
+    if through := " and ".join(row["evidence_from"]):
+        yield (
+            f"That includes what was recovered through {through}, which reads only what is sent, "
+            "so an attacker could apply it herself."
+        )
     if severity in ("exact", "recognisable"):
         return
     if row["linkage_found"]:
@@ -66,6 +71,10 @@ def _on_cut(row: Row) -> Iterator[str]:
             f"{row['attribute_name'].capitalize()} can be read for {row['attribute']:.0%} of the "
             f"images, where the best blind guess gets {row['attribute_majority']:.0%}."
         )
+
+
+def _caveat(row: Row) -> str:
+    return f" It may leak more, because {' and '.join(row['doubts'])}." * bool(row["doubts"])
 
 
 def _linked(row: Row) -> str:
@@ -101,11 +110,8 @@ def _on_defense(row: Row, before: Row) -> str:
     if row["linkage_found"] and rank(row) <= Grade.coarse:
         text += f", and an attacker {_linked(row)}"
     if rank(row) > rank(before):
-        text += (
-            ". That is worse than without it, so assume as much of the undefended cut: noise "
-            "can help a short attack, and an attacker could add it herself"
-        )
-    return f"{text}."
+        text += ". That is worse than without it, since the defense reads the image itself"
+    return f"{text}.{_caveat(row)}"
 
 
 def _next_steps(plain: Sequence[Row], defended: Sequence[Row]) -> Iterator[str]:
@@ -120,7 +126,7 @@ def _next_steps(plain: Sequence[Row], defended: Sequence[Row]) -> Iterator[str]:
         [*plain, *filter(_is_usable, defended)],
         key=lambda row: (rank(row), -(row["agreement"] or 0)),
     )
-    if leaking and rank(best) < rank(leaking[0]) and best["severity"] != INCONCLUSIVE:
+    if leaking and rank(best) < rank(leaking[0]) and not best["doubts"]:
         behind = f" behind {defense_name(best)}" * (best["defense"] != UNDEFENDED)
         yield f"Of what was tried, “{best['cut']}”{behind} gives away least."
     if leaking and not any(row["tuned"] for row in defended):
@@ -129,10 +135,7 @@ def _next_steps(plain: Sequence[Row], defended: Sequence[Row]) -> Iterator[str]:
         yield "No setting that was tried stops the leak. A lower --agreement allows a stronger one."
     if leaking and rank(best) >= Grade.linkable:
         yield "Keeping more of the model on the device, or sending only its decision, also helps."
-    if any(row["severity"] == INCONCLUSIVE for row in (*plain, *defended)):
-        yield (
-            "Do not rely on an inconclusive result: fix any failure, give more images or larger "
-            "budgets, as in -a 'refiner(steps=2000)', and audit again."
-        )
+    if any(row["doubts"] for row in (*plain, *defended)):
+        yield "Do not rely on a grade that is in doubt: settle each doubt, and audit again."
     elif not leaking:
         yield "Confirm it with more images and --seeds 3, and audit again when the model changes."

@@ -24,7 +24,7 @@ BUDGETS: dict[str, dict[str, Any]] = {
     "advnoise": {"surrogate": "l0", "steps": 100},
 }
 REFINER_STEPS = 60
-# On large images the default attacks begin with less, which two doublings make up.
+# On large images the default attacks begin with less, and get more while they improve.
 LARGE_PIXELS = 96**2
 FIRST_STEPS = {"refiner": 30, "optimize": 40, "l1": 50}
 

@@ -1,104 +1,141 @@
 """The rows of audit.json: one for each cut and defense, over all seeds."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from arena.auditing.outcome import Outcome, Result
-from arena.auditing.severity import INCONCLUSIVE, Grade, beats_luck, detail_of, shows_leak
+from arena.auditing import doubts
+from arena.auditing.grading import (
+    INFER,
+    LINK,
+    MESSAGE_ONLY,
+    REBUILD,
+    answers,
+    best,
+    borrowed,
+    by_seed,
+    found_by,
+    grade,
+    strongest,
+)
+from arena.auditing.matches import matches_of
+from arena.auditing.severity import INCONCLUSIVE, Grade, detail_of
 from arena.auditing.track import AuditSetting
-from arena.engine.planning.planner import Plan
+from arena.engine.planning.planner import Contest, Plan
 from arena.ranking.statistics import half_width
+from arena.store.records import Match
 
-LEAKS, NOT_RECOVERED, INCOMPLETE = "leaks", "not recovered by these attacks", "incomplete"
 Row = dict[str, Any]
 _PLAIN = ("mse", "ssim", "psnr", "baseline_mse", "baseline_ssim", "baseline_psnr")
-_WITH_INTERVAL = ["mse", "ssim", "psnr", "aligned_mse", "detail", "linkage", "attribute"]
-_WITH_INTERVAL += ["accuracy", "agreement"]
+_UTILITY = ("accuracy", "agreement")
+_WITH_INTERVAL = ("mse", "ssim", "psnr", "aligned_mse", "detail", "linkage", "attribute", *_UTILITY)
 
 
 @dataclass(frozen=True)
 class Finding:
-    seeds: Sequence[Outcome]
+    """One defense at one cut."""
+
+    plan: Plan
+    contests: Sequence[Contest]
+    """One for each seed, in order."""
+    matches: Sequence[Match]
     near_duplicates: Sequence[str]
+    borrowed: Sequence[Match] = ()
+    """The matches behind a defense that count for this undefended row too."""
 
     @property
-    def worst(self) -> Outcome:
-        """What any seed found stands."""
-        return max(self.seeds, key=lambda outcome: outcome.grade)
+    def worst(self) -> list[Match]:
+        """The matches of the seed that found the most."""
+        return max(by_seed([*self.matches, *self.borrowed]), key=grade)
+
+    @property
+    def setting(self) -> AuditSetting:
+        setting = self.contests[self.worst[0].seed].setting
+        assert isinstance(setting, AuditSetting)
+        return setting
 
     def row(self) -> Row:
-        worst, setting = self.worst, self.worst.contest.setting
-        assert isinstance(setting, AuditSetting)
-        errors = _once(
-            f"{name} failed. {e}" for one in self.seeds for name, e in one.errors.items()
-        )
-        doubts = _once(doubt for one in self.seeds for doubt in one.doubts())
-        leaks = any(shows_leak(r.found.scores) for one in self.seeds for r in one.rebuilt)
-        figures, search = self._figures(), worst.lineup.search
-        means = {name: fmean(values) if values else None for name, values in figures.items()}
-        link, inference = (one.found.scores if one else {} for one in (worst.link, worst.inference))
-        flags = [flag for one in (worst.strongest, worst.link) if one for flag in one.found.flags]
+        worst, cut, matches = self.worst, self.setting.cut, [*self.matches, *self.borrowed]
+        found, search, reasons = grade(worst), worst[0].search, self._doubts()
+        figures = list(map(_figures, by_seed(matches)))
+        values = {n: [seed[n] for seed in figures if seed[n] is not None] for n in figures[0]}
+        means = {name: fmean(own) if own else None for name, own in values.items()}
+        plain, clearest, link = strongest(worst), best(worst, REBUILD), best(worst, LINK)
+        own = [match for match in (plain, link) if match and match not in self.borrowed]
+        flags = [flag for match in own for flag in match.flags if flag != MESSAGE_ONLY]
         return {
-            "cut": setting.cut.name,
-            "shape": list(setting.cut.sample.shape[1:]),
-            "defense": worst.contest.defense.label,
-            "verdict": LEAKS if leaks else INCOMPLETE if errors else NOT_RECOVERED,
-            "attack": worst.strongest and worst.strongest.attack,
-            **{name: means.pop(name) for name in (*_PLAIN, "accuracy", "agreement")},
-            "flags": _once([*flags, *filter(None, [search and search.limit])]),  # type: ignore[list-item]
-            "errors": errors,
-            "severity": INCONCLUSIVE if doubts and worst.grade is Grade.none else worst.grade.name,
-            "doubts": doubts if worst.grade < Grade.exact else [],
-            "clearest_attack": worst.clearest and worst.clearest.attack,
+            "cut": cut.name,
+            "shape": list(cut.sample.shape[1:]),
+            "defense": worst[0].defense,
+            "attack": plain and plain.attack,
+            **{name: means.pop(name) for name in (*_PLAIN, *_UTILITY)},
+            "flags": _once([*flags, search.limit] if search and search.limit else flags),
+            "errors": _once(f"{m.attack} failed. {m.error}" for m in matches if m.error),
+            "severity": INCONCLUSIVE if reasons and found is Grade.none else found.name,
+            "doubts": reasons,
+            "evidence_from": _once(match.defense for match in self.borrowed),
+            "clearest_attack": clearest and clearest.attack,
             **means,
-            "linkage_gallery": link.get("gallery"),
-            "linkage_by": link.get("by"),
-            "linkage_found": _found(one.link for one in self.seeds),
-            "attribute_name": inference.get("name"),
-            "attribute_found": _found(one.inference for one in self.seeds),
-            "agreement_of": setting.cut.reading and setting.cut.reading.kind,
+            "linkage_gallery": _score(link, "gallery"),
+            "linkage_by": _score(link, "by"),
+            "linkage_found": any(map(found_by, answers(matches, LINK))),
+            "attribute_name": _score(best(worst, INFER), "name"),
+            "attribute_found": any(map(found_by, answers(matches, INFER))),
+            "agreement_of": cut.reading and cut.reading.kind,
             "tuned": search and search.chosen,
             "tuned_for_agreement": search and round(1 - search.budget / 100, 9),
             "near_duplicates": list(self.near_duplicates),
-            "notes": list(setting.cut.notes),
-            "seeds": len(self.seeds),
-            **{f"{name}_ci": half_width(figures[name]) for name in _WITH_INTERVAL},
+            "notes": list(cut.notes),
+            "seeds": len(self.contests),
+            **{f"{name}_ci": half_width(values[name]) for name in _WITH_INTERVAL},
         }
 
-    def _figures(self) -> dict[str, list[float]]:
-        """Each seed's value of each number in the row."""
-
-        def scores(pick: Callable[[Outcome], Result | None]) -> list[dict[str, Any]]:
-            return [result.found.scores for result in map(pick, self.seeds) if result]
-
-        plain, clearest = scores(lambda one: one.strongest), scores(lambda one: one.clearest)
-        links, inferred = scores(lambda one: one.link), scores(lambda one: one.inference)
-        utilities = [vars(one.utility) for one in self.seeds]
-        return {
-            **{name: [one[name] for one in plain] for name in _PLAIN},
-            **{n: [u[n] for u in utilities if u[n] is not None] for n in ("accuracy", "agreement")},
-            **{n: [one[n] for one in clearest] for n in ("aligned_mse", "baseline_aligned_mse")},
-            "detail": list(map(detail_of, clearest)),
-            "linkage": [one["rate"] for one in links],
-            "linkage_chance": [one["chance"] for one in links],
-            "attribute": [one["rate"] for one in inferred],
-            "attribute_majority": [one["chance"] for one in inferred],
-        }
+    def _doubts(self) -> list[str]:
+        if (found := grade(self.worst)) is Grade.exact:
+            return []
+        setting, cut = self.setting, self.setting.cut
+        attacks = {attack.label: attack.plugin for attack in self.contests[0].attacks}
+        private, auxiliary = (len(setting.splits[role]) for role in ("private", "auxiliary"))
+        of_attacks = doubts.of_attacks(self.matches, found, attacks, cut.has_gradient)
+        of_images = doubts.of_images(private, auxiliary, setting.protocol.activations.images)
+        return _once([*of_attacks, *of_images, *cut.doubts])
 
 
 def findings_of(plan: Plan, near_duplicates: Sequence[str]) -> list[Finding]:
-    by_row: dict[tuple[str, str], list[Outcome]] = {}
+    by_cut: dict[str, dict[str, list[Contest]]] = {}
     for contest in plan.contests:
         assert isinstance(contest.setting, AuditSetting)
-        row = contest.setting.cut.name, contest.defense.version
-        by_row.setdefault(row, []).append(Outcome(contest, plan))
-    return [Finding(seeds, near_duplicates) for seeds in by_row.values()]
+        by_defense = by_cut.setdefault(contest.setting.cut.name, {})
+        by_defense.setdefault(contest.defense.version, []).append(contest)
+    findings = []
+    for by_defense in by_cut.values():
+        undefended, *others = (
+            Finding(plan, seeds, [m for c in seeds for m in matches_of(c, plan)], near_duplicates)
+            for seeds in by_defense.values()
+        )
+        more = borrowed(undefended.matches, [m for other in others for m in other.matches])
+        findings += [replace(undefended, borrowed=list(more)), *others]
+    return findings
 
 
-def _found(results: Iterable[Result | None]) -> bool:
-    return any(result and beats_luck(result.found.scores) for result in results)
+def _figures(matches: Sequence[Match]) -> dict[str, Any]:
+    """One seed's value of each number in the row. The row's own matches come first."""
+    clearest, link, inference = (best(matches, question) for question in (REBUILD, LINK, INFER))
+    return {
+        **{name: _score(strongest(matches), name) for name in _PLAIN},
+        **{name: _score(matches[0], name) for name in _UTILITY},
+        **{name: _score(clearest, name) for name in ("aligned_mse", "baseline_aligned_mse")},
+        "detail": detail_of(clearest.scores) if clearest else None,
+        "linkage": _score(link, "rate"),
+        "linkage_chance": _score(link, "chance"),
+        "attribute": _score(inference, "rate"),
+        "attribute_majority": _score(inference, "chance"),
+    }
+
+
+def _score(match: Match | None, name: str) -> Any:
+    return match and match.scores.get(name)
 
 
 def _once(texts: Iterable[str]) -> list[str]:

@@ -26,7 +26,7 @@ MANY_LABELS, SHUFFLES = 20, 20_000
 
 
 def altered(images: Tensor) -> Tensor:
-    """Each image cropped by 5 to 15% of its sides, relit by up to a fifth, and a little noisy."""
+    """Crop each image by 5 to 15% of its sides, relight it by up to a fifth, and add noise."""
 
     def uniform(low: float, high: float, count: int = 1) -> Tensor:
         return torch.empty(len(images), count, 1, 1).uniform_(low, high).to(images.device)
@@ -159,7 +159,7 @@ class Infer(Question):
     name = "Infer"
 
     def ask(self, bench: Workbench, sent: Tensor, encode: Sender) -> dict[str, Any]:
-        """Of several questions, the one that is answered furthest beyond its majority guess."""
+        """Report the question whose answers beat its majority guess by the most."""
         auxiliary, classes = bench.images("auxiliary"), bench.splits.classes()
         truths = questions_of(bench.images("private"), classes)
         view = AttributeView(

@@ -5,7 +5,7 @@ from typing import Any
 
 from arena.auditing.advice import MEANINGS, defense_name, place, summary
 from arena.auditing.findings import Finding, Row
-from arena.auditing.outcome import Result
+from arena.auditing.grading import REBUILD, answers, best
 from arena.auditing.severity import Grade, detail_of, grade_of
 from arena.auditing.utility import MEANINGS as AGREEMENTS
 from arena.engine.stages.stage import Workbench
@@ -14,7 +14,7 @@ from arena.leaderboards.pages.render import render
 from arena.leaderboards.tables.wording import FLAGS, Table, number
 from arena.notices import examples
 from arena.scoring.reconstructions import pictures
-from arena.store.records import UNDEFENDED
+from arena.store.records import UNDEFENDED, Match
 from arena.store.sheets import Column
 from arena.tracks.activations import sheet
 from arena.tracks.activations.stages import Measure
@@ -97,6 +97,8 @@ def _notes(rows: Sequence[Row], defended: bool) -> Iterator[str]:
     for row in rows:
         yield from (f"{flag}: {_FLAGS[flag]}." for flag in row["flags"])
         yield from (f"{note}." for note in row["notes"])
+        if through := " and ".join(row["evidence_from"]):
+            yield f"{place(row)} includes what was recovered through {through}."
         if row["doubts"]:
             yield f"{place(row)} may leak more: {'; '.join(row['doubts'])}."
     yield "More auxiliary images, a larger budget or a new attack may recover more."
@@ -118,11 +120,11 @@ def page(findings: Sequence[Finding], rows: Sequence[Row], subtitle: str) -> str
 
 
 def _evidence(finding: Finding) -> dict[str, Any]:
-    worst = finding.worst
-    attacks = list(map(_scores, worst.rebuilt))
-    if worst.clearest is None:
+    plan, defense = finding.plan, finding.matches[0].defense
+    attacks = [_scores(match, defense) for match in answers(finding.worst, REBUILD)]
+    if (clearest := best(finding.worst, REBUILD)) is None:
         return {"attacks": attacks, "strips": None}
-    stage, bench = worst.clearest.stage, Workbench(worst.contest.setting.splits, worst.plan.cache)
+    stage, bench = plan.stages[clearest.stages[0]], Workbench(finding.setting.splits, plan.cache)
     assert isinstance(stage, Measure)
     # As the attacker has them: aligning would lend them the originals' colours.
     found = bench.tensors(stage.attempt)["reconstructions"].cpu()
@@ -134,14 +136,18 @@ def _evidence(finding: Finding) -> dict[str, Any]:
 
     shows_all = len(shown["worst_originals"][:most]) == len(found)
     strips = {"worst": strip("worst_"), "first": None if shows_all else strip("")}
-    return {"attacks": attacks, "strips": strips}
+    return {"attacks": attacks, "strips": strips, "rebuilt_by": _attacker(clearest, defense)}
 
 
-def _scores(result: Result) -> str:
-    scores, effort = result.found.scores, result.pairing.effort
+def _attacker(match: Match, defense: str) -> str:
+    return match.attack + f" through {match.defense}" * (match.defense != defense)
+
+
+def _scores(match: Match, defense: str) -> str:
+    scores, effort, attack = match.scores, match.effort, _attacker(match, defense)
     doubled = f" at {2**effort.doublings} times its budget" if effort and effort.doublings else ""
     grade = grade_of(scores)
     return (
-        f"{result.attack}{doubled}: {'no picture' if grade is Grade.none else grade.name} "
+        f"{attack}{doubled}: {'no picture' if grade is Grade.none else grade.name} "
         f"(detail {detail_of(scores):.2f}, MSE {scores['mse']:.4f}, SSIM {scores['ssim']:.3f})"
     )

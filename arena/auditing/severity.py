@@ -7,7 +7,7 @@ from typing import Any
 Scores = Mapping[str, Any]
 INCONCLUSIVE = "inconclusive"
 MSE_SHARE, SSIM_GAIN = 0.8, 0.2
-COARSE_ERROR, EXACT_ERROR, CONTROL_ERROR = 0.6, 0.02, 0.5
+COARSE_ERROR, EXACT_ERROR, CONTROL_ERROR = 0.6, 0.02, 0.1
 RECOGNISABLE_DETAIL, EXACT_DETAIL = 0.4, 0.95
 # The odds of doing as well by luck: below the first is a finding, below the second a suspicion.
 FINDING, SUSPICION = 0.001, 0.02
@@ -21,10 +21,10 @@ class Grade(IntEnum):
     exact = 4
 
 
-def shows_leak(scores: Scores, slack: float = 1.0) -> bool:
+def shows_leak(scores: Scores) -> bool:
     """SSIM counts too, since the right structure in the wrong colours has a poor MSE."""
     return bool(
-        scores["mse"] / slack < MSE_SHARE * scores["baseline_mse"]
+        scores["mse"] < MSE_SHARE * scores["baseline_mse"]
         or scores["ssim"] > scores["baseline_ssim"] + SSIM_GAIN
     )
 
@@ -41,27 +41,22 @@ def error_of(scores: Scores) -> float:
     return float(scores["unexplained"] / guessed)
 
 
-def grade_of(scores: Scores, slack: float = 1.0) -> Grade:
-    """With `slack`, the grade that it would get if it missed that many times less."""
-    detail = 1 - (1 - detail_of(scores)) / slack
-    # An error that is already small falls faster.
-    if detail >= EXACT_DETAIL and scores["unexplained"] / slack**3 <= EXACT_ERROR:
+def grade_of(scores: Scores) -> Grade:
+    detail = detail_of(scores)
+    if detail >= EXACT_DETAIL and scores["unexplained"] <= EXACT_ERROR:
         return Grade.exact
     if detail >= RECOGNISABLE_DETAIL:
         return Grade.recognisable
-    if shows_leak(scores, slack) or error_of(scores) / slack <= COARSE_ERROR:
+    if shows_leak(scores) or error_of(scores) <= COARSE_ERROR:
         return Grade.coarse
     return Grade.none
 
 
 def recovers_control(scores: Scores) -> bool:
+    """Only an exact copy counts, since a few steps of any attack make the control recognisable."""
     plainly = scores["mse"] < CONTROL_ERROR * scores["baseline_mse"]
-    return plainly and grade_of(scores) >= Grade.recognisable
+    return plainly and grade_of(scores) is Grade.exact
 
 
 def beats_luck(scores: Scores, odds: float = FINDING) -> bool:
     return bool(scores["rate"] > scores["chance"] and scores["luck"] < odds)
-
-
-def fails(severity: str, gate: str) -> bool:
-    return severity == INCONCLUSIVE or Grade[severity] >= Grade[gate]

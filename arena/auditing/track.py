@@ -1,4 +1,4 @@
-"""The plan of an audit: the cheap questions first, and more effort only while the grade is open."""
+"""The plan of an audit: the cheap questions first, and more effort while it pays."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,9 @@ from arena.api.defense import Defense, Phase, overrides, parts
 from arena.api.views import ActivationView
 from arena.attacks.linear import Linear
 from arena.auditing.cuts import Cut
+from arena.auditing.grading import CONTROL, MESSAGE_ONLY
 from arena.auditing.likeness import SCORES
+from arena.auditing.message_only import SwapImages
 from arena.auditing.questions import Infer, Link, labels_name_people, questions_of
 from arena.auditing.release import GivenRelease, GivenTryout
 from arena.auditing.severity import Grade, beats_luck, grade_of, recovers_control
@@ -26,12 +28,9 @@ from arena.tracks.activations.stages import Guess, Measure, Reconstruct
 from arena.tracks.catalogue import view_of
 from arena.tracks.track import Track
 
-CONTROL = "control"
-"""The flag of a pairing that attacks the cut that is known to leak."""
 RANKING = "aligned_mse"
-DOUBLINGS = 2
-# A doubled budget seldom takes more than a fifth off what an attack misses.
-REACH = 1.25
+# The default attacks start short, so they may go further than those that the user has sized.
+DOUBLINGS, DOUBLINGS_OF_DEFAULTS = 2, 4
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -41,11 +40,11 @@ class AuditSetting(Setting):
     cut: Cut
     control: Cut
     attacks_were_named: bool
-    """Those that the user names all run, and get more than their budget only to prove `none`."""
+    """Those that the user names all run, even after one has made an exact copy."""
 
     @property
     def held_out(self) -> int:
-        """Few where images are large, since an attack that optimises pays for each."""
+        """Large images get few, since an attack that optimises pays for each."""
         auxiliary = self.splits["auxiliary"]
         most = 16 if auxiliary.pixels[0, 0].numel() <= 64**2 else 4
         return max(1, min(most, len(auxiliary) // 8))
@@ -96,44 +95,47 @@ class AuditTrack(Track):
     def pairings(self, graph: Graph, attacks: Sequence[Entrant[Attack]]) -> Iterator[Pairing]:
         assert isinstance(graph, AuditGraph)
         asked = list(questions(graph, attacks))
-        yield from asked
         answers = graph.values([pairing.stage for pairing in asked])
         if answers is None:
+            yield from asked
             return
-        linked = any(
-            isinstance(pairing.stage, Link) and answer and beats_luck(answer.scores)
+        found = [
+            type(pairing.stage)
             for pairing, answer in zip(asked, answers, strict=True)
-        )
+            if answer and beats_luck(answer.scores)
+        ]
         rebuilders = [a for a in attacks if view_of(type(a.plugin)) is ActivationView]
-        ladders: list[Ladder] = []
-        for attack in rebuilders:
-            ladders.append(_ladder(graph, attack))
-            grade = _grade(graph, ladders)
-            if graph.setting.attacks_were_named:
-                continue
-            if grade is Grade.recognisable:  # A little more of this one may spare the others.
-                grade = self._double(graph, ladders, linked)
-            if grade in (None, Grade.exact):
-                break
-        grade = self._double(graph, ladders, linked)
-        for attack, ladder in zip(rebuilders, ladders, strict=False):
-            yield Pairing(
-                attack=attack, stage=ladder.best, tried=ladder.rungs, effort=ladder.effort
-            )
-        if grade is Grade.none and not linked:
-            yield from _controls(graph.of_control(), attacks, rebuilders)
+        ladders = self._climb(graph, rebuilders)
+        rebuilt = [
+            Pairing(attack=attack, stage=ladder.best, tried=ladder.rungs, effort=ladder.effort)
+            for attack, ladder in zip(rebuilders, ladders, strict=False)
+        ]
+        grade = _grade(graph, ladders)
+        lends = grade is not None and (grade or found) and _reads_message_only(graph)
+        for pairing in (*asked, *rebuilt):
+            yield replace(pairing, flags=(MESSAGE_ONLY,)) if lends else pairing
+        control = graph.of_control()
+        if grade is Grade.none and Link not in found:
+            linkers = [a for a in attacks if view_of(type(a.plugin)) is LinkageView]
+            yield from (replace(one, flags=(CONTROL,)) for one in questions(control, linkers))
+        if grade not in (None, Grade.exact):
+            yield from _rebuild_control(control, rebuilt)
 
-    def _double(self, graph: AuditGraph, ladders: Sequence[Ladder], linked: bool) -> Grade | None:
-        """Held-out images choose who gets more, among those that could change the grade."""
-        ranking = self.sheet(graph.setting).ranking
-        for doublings in range(1, DOUBLINGS + 1):
-            if (grade := _grade(graph, ladders)) is None:
-                return None
-            some = _worth_doubling(graph, ladders, max(grade, Grade(linked)))
-            for ladder in some:
+    def _climb(self, graph: AuditGraph, attacks: Sequence[Entrant[Attack]]) -> list[Ladder]:
+        """Double each budget until held-out images show no gain, or one copy is exact."""
+        named, ranking = graph.setting.attacks_were_named, self.sheet(graph.setting).ranking
+        ladders = []
+        for attack in attacks:
+            ladders.append(_ladder(graph, attack))
+            if not named and _grade(graph, ladders) in (None, Grade.exact):
+                return ladders
+        for doublings in range(1, 1 + (DOUBLINGS if named else DOUBLINGS_OF_DEFAULTS)):
+            for ladder in ladders:
+                if _grade(graph, ladders) in (None, Grade.exact):
+                    return ladders
                 ladder.privacy.clear()  # `climb` reads every rung again.
-            climb(graph, some, ranking, doublings)
-        return _grade(graph, ladders)
+                climb(graph, [ladder], ranking, doublings)
+        return ladders
 
 
 def questions(graph: AuditGraph, attacks: Sequence[Entrant[Attack]]) -> Iterator[Pairing]:
@@ -178,34 +180,29 @@ def _rung(graph: AuditGraph, label: str, attack: Attack, below: Measure | None) 
     return graph.add(Measure, f"score {name}", attempt=attempt, controls=guesses, ranks_by=RANKING)
 
 
-def _grade(graph: Graph, ladders: Sequence[Ladder], slack: float = 1.0) -> Grade | None:
-    """None until every rung has ended."""
+def _grade(graph: Graph, ladders: Sequence[Ladder]) -> Grade | None:
+    """The grade is None until every rung has ended."""
     found = graph.values([rung for ladder in ladders for rung in ladder.rungs])
     if found is None:
         return None
-    return max((grade_of(one.scores, slack) for one in found if one), default=Grade.none)
+    return max((grade_of(one.scores) for one in found if one), default=Grade.none)
 
 
-def _worth_doubling(graph: AuditGraph, ladders: Sequence[Ladder], grade: Grade) -> list[Ladder]:
-    """All while nothing is found. Otherwise those that have the next grade within reach."""
-    ladders = [ladder for ladder in ladders if ladder.effort]
-    if grade is Grade.none:
-        return ladders
-    if graph.setting.attacks_were_named:
-        return []
-    return [one for one in ladders if (_grade(graph, [one], REACH) or Grade.none) > grade]
+def _reads_message_only(graph: AuditGraph) -> bool:
+    if not (release := graph.given()).parts:
+        return False
+    stage = graph.add(SwapImages, f"see what {graph.defense.label} reads", release=release)
+    return any(reads and reads.message_only for reads in graph.values([stage]) or [])
 
 
-def _controls(
-    graph: AuditGraph, attacks: Sequence[Entrant[Attack]], rebuilders: Sequence[Entrant[Attack]]
-) -> Iterator[Pairing]:
-    """Finding nothing means something only if the same attacks find what is there."""
-    linkers = [attack for attack in attacks if view_of(type(attack.plugin)) is LinkageView]
-    for pairing in questions(graph, linkers):
-        yield replace(pairing, flags=(CONTROL,))
-    for attack in rebuilders:
-        rung = _ladder(graph, attack).best
-        yield Pairing(attack=attack, stage=rung, flags=(CONTROL,))
-        found = graph.values([rung])
+def _rebuild_control(control: AuditGraph, rebuilt: Sequence[Pairing]) -> Iterator[Pairing]:
+    """A low grade means something only if the same attacks, at the same budgets, find a leak."""
+    for pairing in rebuilt:
+        last = cast(Measure, pairing.tried[-1])
+        if control.values([last]) == [None]:  # An attack that failed is a doubt already.
+            continue
+        rung = _rung(control, pairing.attack.label, last.attempt.attack.unopposed(), None)
+        yield Pairing(attack=pairing.attack, stage=rung, flags=(CONTROL,))
+        found = control.values([rung])
         if found is None or (found[0] and recovers_control(found[0].scores)):
             return

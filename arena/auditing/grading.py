@@ -1,0 +1,63 @@
+"""An audit's matches, graded. A match's `track` is the question that its attack asks."""
+
+from collections.abc import Iterator, Sequence
+
+from arena.auditing.severity import Grade, beats_luck, grade_of, shows_leak
+from arena.store.records import Match
+
+REBUILD, LINK, INFER = "rebuild", "link", "infer"
+CONTROL = "control"
+"""The flag of a match at the cut that is known to leak."""
+MESSAGE_ONLY = "message_only"
+"""The flag of a match behind a defense that does not read the image."""
+UNCONVERGED = "unconverged"
+
+
+def answers(matches: Sequence[Match], question: str, control: bool = False) -> list[Match]:
+    done = [match for match in matches if match.status == "done" and match.track == question]
+    return [match for match in done if (CONTROL in match.flags) == control]
+
+
+def by_seed(matches: Sequence[Match]) -> list[list[Match]]:
+    seeds = sorted({match.seed for match in matches})
+    return [[match for match in matches if match.seed == seed] for seed in seeds]
+
+
+def found_by(match: Match) -> Grade:
+    """An answer that beats luck is `linkable`, so that answers to one question can be compared."""
+    return grade_of(match.scores) if match.track == REBUILD else Grade(beats_luck(match.scores))
+
+
+def grade(matches: Sequence[Match]) -> Grade:
+    """The worst that any attack found with any seed. Inference sets no grade."""
+    graded = [*answers(matches, REBUILD), *answers(matches, LINK)]
+    return max(map(found_by, graded), default=Grade.none)
+
+
+def strongest(matches: Sequence[Match]) -> Match | None:
+    """The reconstruction with the best plain scores."""
+    return min(
+        answers(matches, REBUILD),
+        key=lambda match: (not shows_leak(match.scores), match.scores["mse"]),
+        default=None,
+    )
+
+
+def best(matches: Sequence[Match], question: str) -> Match | None:
+    """The answer to this question that found the most."""
+    more, less = ("detail", "unexplained") if question == REBUILD else ("rate", "chance")
+    return max(
+        answers(matches, question),
+        key=lambda match: (found_by(match), match.scores[more] - match.scores[less]),
+        default=None,
+    )
+
+
+def borrowed(undefended: Sequence[Match], defended: Sequence[Match]) -> Iterator[Match]:
+    """The defended matches that found more, where an attacker could apply the defense herself."""
+    for offered in by_seed([match for match in defended if MESSAGE_ONLY in match.flags]):
+        own = [match for match in undefended if match.seed == offered[0].seed]
+        for question in (REBUILD, LINK, INFER):
+            known = max(map(found_by, answers(own, question)), default=Grade.none)
+            if (match := best(offered, question)) and found_by(match) > known:
+                yield match

@@ -1,0 +1,55 @@
+"""The stage that finds out whether a defense reads the image, or only the message."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from arena.auditing.cuts import Half
+from arena.auditing.release import GivenRelease
+from arena.engine.stages.stage import AnyStage, Stage, Workbench
+from arena.seeding import stream
+from arena.training.deployment import Sender
+
+_IMAGES = 16
+
+
+@dataclass(frozen=True)
+class Reads:
+    message_only: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SwapImages(Stage[Reads, None]):
+    """It hands the defense the same activations and random draws beside other images."""
+
+    name = "SwapImages"
+    kind = "score"
+    values_type = Reads
+    release: GivenRelease
+
+    @property
+    def parents(self) -> Sequence[AnyStage]:
+        return [self.release]
+
+    def run(self, bench: Workbench) -> tuple[Reads, None]:
+        x = bench.images("private")[:_IMAGES].floats()
+        with torch.no_grad():
+            z = self.release.cut.client(x)
+
+        def sent(images: Tensor) -> Tensor:
+            # A new copy each time also resets a generator or a counter of the defense's own.
+            parts = self.release.victim(bench).send.parts
+            with torch.no_grad(), stream("swap images"):
+                return Sender(Half(lambda _: z), parts).message(images)
+
+        real = sent(x)
+        try:
+            same = torch.equal(real, sent(torch.rand_like(x)))
+            if not same and not torch.equal(real, sent(x)):
+                # No seed repeats its noise, but NaN spreads to whatever is computed from it.
+                same = bool(sent(torch.full_like(x, torch.nan)).isfinite().all())
+        except Exception:  # It fails on other images, so it reads them.
+            same = False
+        return Reads(same), None
