@@ -1,6 +1,7 @@
 import json
 import pickle
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 
 from arena import InputError, Model
 from arena.api.model import SplitModel
+from arena.auditing.loading import frozen_copy, model_named
 from arena.cli.main import main
 from arena.errors import StageError
 from arena.models import pretrained
@@ -209,6 +211,17 @@ def test_an_audit_normalises_and_scales_as_the_model_expects(offline, digits, ca
     assert main([*arguments, "--model", "timm/nothing"]) == 2
     assert "timm/nothing: timm has no weights" in capsys.readouterr().err
     assert offline.contacts == 0
+
+
+@pytest.mark.parametrize(("name", "classes"), [(RESNET, 7), (VIT, 7), (VIT, 0)])
+def test_fine_tuned_weights_bring_their_own_head(offline, name, classes):
+    tuned = timm.create_model(name.removeprefix("timm/"), num_classes=classes).eval()
+    state = {f"model._orig_mod.{key}": value for key, value in tuned.state_dict().items()}
+    torch.save({"state_dict": state, "args": Namespace(lr=0.1)}, "tuned.pt")
+    network, _ = frozen_copy(model_named(name, "tuned.pt")[0], "tuned.pt", torch.device("cpu"))
+    x = torch.rand(1, 3, 160, 160)
+    torch.testing.assert_close(network(x), tuned(x))
+    assert (network.num_classes, offline.contacts) == (classes, 0)
 
 
 @pytest.mark.slow

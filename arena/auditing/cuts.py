@@ -1,21 +1,21 @@
 """Cutting a model at a named layer, or at what it returns."""
 
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from arena.api.model import Model, SplitModel
-from arena.auditing.layouts import Layout, find_layout
+from arena.auditing.layouts import Layout, Stack, find_layout, find_stack
 from arena.auditing.memo import Function
-from arena.auditing.outputs import as_floats, image_axis
+from arena.auditing.message import Message, dotted
+from arena.auditing.outputs import as_floats, within
 from arena.auditing.subject import Subject, tensor_hash
-from arena.auditing.utility import Clues, Reading
+from arena.auditing.utility import Clues, Reading, kind_named
 from arena.errors import InputError, explain, require, unknown
 from arena.hashing import digest
 from arena.seeding import generator, stream
@@ -46,6 +46,8 @@ class Cut(Model):
     notes: Sequence[str] = ()
     doubts: tuple[str, ...] = ()
     """Why the attacks may find less than what is sent gives away."""
+    shapes: Sequence[torch.Size] = ()
+    """Those of the tensors that are sent, for one image."""
 
     def blocks(self, channels: int) -> Sequence[nn.Module]:
         return [Half(self.client), Half(self.server)]
@@ -64,7 +66,9 @@ class Cut(Model):
             return self.client(self.probe)
 
     @cached_property
-    def layout(self) -> Layout | None:
+    def layout(self) -> Layout | Stack | None:
+        if len(self.shapes) > 1 and not self.sample.is_complex():
+            return find_stack(self.client, self.probe[:2], self.shapes)
         return find_layout(self.client, self.probe[:2])
 
     @cached_property
@@ -79,7 +83,7 @@ class Cut(Model):
 
 
 def control_cut(probe: Tensor) -> Cut:
-    """One that is known to leak everything: each 2×2 block of pixels, turned by a fixed matrix."""
+    """This cut leaks everything: it only turns each 2×2 block of pixels by a fixed matrix."""
     colours, height, width = probe.shape[1:]
     draws = torch.randn(4 * colours, 4 * colours, generator=generator("audit control"))
     kernel = torch.linalg.qr(draws).Q.reshape(-1, colours, 2, 2).to(probe.device)
@@ -101,9 +105,9 @@ def cut_at(
     """`name` may begin with the `prefix` of a wrapper that the model came in."""
     if name not in subject.layers and prefix and f"{name}.".startswith(prefix):
         inner = name[len(prefix) :] or OUTPUT
-        return replace(cut_at(subject, inner, classes, attributes), name=name)
-    counts = [classes, getattr(subject.model, "num_classes", 0)]
-    clues = Clues([n for n in counts if isinstance(n, int) and n > 1], attributes, subject.heads)
+        return replace(cut_at(subject, inner, classes, attributes, "", agreement_of), name=name)
+    declared = getattr(subject.model, "num_classes", 0)
+    clues = Clues(classes, declared, attributes, subject.heads, kind_named(agreement_of))
     if name not in subject.layers and name.partition(".")[0] == OUTPUT:
         return _at_output(subject, name, clues)
     require(bool(subject.layers), f"The model has no named layers; try --cut {OUTPUT}")
@@ -149,73 +153,74 @@ def _output_cuts(subject: Subject) -> list[str]:
 
 def _at_layer(subject: Subject, name: str, served: dict[str, bool], clues: Clues) -> Cut:
     layer, notes = subject.layers[name], []
-    order = _axis_order(subject, layer)
-    back = [order.index(axis) for axis in range(len(order))]
+    aspect = subject.input.shape[-2] / subject.input.shape[-1]
+    message = Message(partial(subject.output_of, layer), subject.probe, aspect)
+    require(bool(message.shapes), f"Cannot cut at {name}: its output has no axis of images")
     reading = clues.reading({n: x for n, x in subject.outputs.items() if served.get(n)}, False)
     if around := [f"{OUTPUT}.{key}" for key, kept in served.items() if not kept]:
         notes.append(
             f"{', '.join(around)} does not pass through {name}; if it is sent, audit it too"
         )
-    if reading is None:
+    if message.has_gaps:
+        reading = None
+        notes.append(f"{name} sends only some of its tokens, so agreement is unknown")
+    elif reading is None:
         notes.append("No output of the model has a part for each image, so agreement is unknown")
-    elif len(subject.outputs) > 1:
-        notes.append(f"Agreement is read from {OUTPUT}.{reading.name}, by its {reading.kind}")
+    elif len(subject.outputs) > 1 or (reading.kind == "neighbours" and subject.heads):
+        notes.append(
+            f"Agreement is read from {dotted(OUTPUT, reading.name)}, by its {reading.kind}"
+        )
     if not served:
         notes.append(f"The model returns no tensor, so a path around {name} would go unnoticed")
-
-    def client(x: Tensor) -> Tensor:
-        z = subject.output_of(layer, x).permute(order)
-        return z[:, None] if z.ndim == 1 else z
 
     def server(z: Tensor) -> Tensor:
         if reading is None:
             return z
         filler = subject.input[:1].expand(len(z), *subject.input.shape[1:])
-        own = (z[:, 0] if len(order) == 1 else z).permute(back).contiguous()
-        answer = subject.by_image(subject.continue_from(layer, own, filler))[reading.name]
-        return as_floats(answer).reshape(len(z), -1)
+        outputs = subject.continue_from(layer, partial(message.in_place_of, z), filler)
+        return as_floats(subject.by_image(outputs)[reading.name]).reshape(len(z), -1)
 
     with torch.no_grad(), stream("audit probe"):
-        sent = client(subject.probe)
-    halves = subject.memo.around(client, subject.probe), subject.memo.around(server, sent)
-    return Cut(name, *halves, subject.probe, subject.fingerprint, reading, notes)
+        remembering = subject.memo.around(server, message(subject.probe))
+    return _cut(subject, name, name, message, remembering, reading, notes)
 
 
 def _at_output(subject: Subject, name: str, clues: Clues) -> Cut:
-    """Several tensors are sent as one row."""
     key = name.partition(".")[2]
-    sent = {n: x for n, x in subject.outputs.items() if not key or f"{n}.".startswith(f"{key}.")}
-    if not sent:
+    if not within(subject.outputs, key):
         raise unknown("output with a part for each image:", name, _output_cuts(subject))
-    reading = clues.reading(sent, is_sent=True)
+    message = Message(lambda x: within(subject.run(x), key), subject.probe)
+    reading = clues.reading({n: subject.outputs[n] for n in message.shapes}, is_sent=True)
     assert reading is not None
 
-    def client(x: Tensor) -> Tensor:
-        outputs = subject.by_image(subject.run(x))
-        parts = [as_floats(outputs[name]) for name in sent]
-        if len(parts) == 1 and parts[0].ndim > 1:
-            return parts[0]
-        return torch.cat([part.reshape(len(x), -1) for part in parts], 1)
-
     def server(z: Tensor) -> Tensor:
-        parts: Sequence[Tensor] = z.flatten(1).split([x[0].numel() for x in sent.values()], 1)
-        return parts[list(sent).index(reading.name)]
+        return message.parts(z)[reading.name].reshape(len(z), -1)
 
-    remembering = subject.memo.around(client, subject.probe)
-    return Cut(name, remembering, server, subject.probe, subject.fingerprint, reading)
+    return _cut(subject, name, OUTPUT, message, server, reading, [])
 
 
-@torch.no_grad()
-def _axis_order(subject: Subject, layer: nn.Module) -> list[int]:
-    """Images first, then channels, whichever way round the layer has them."""
-    probe = subject.probe
-    shape, fewer = (subject.output_of(layer, x).shape for x in (probe, probe[1:]))
-    if (batch := image_axis(shape, fewer)) is None:
-        raise InputError(f"A layer's output of shape {tuple(shape)} has no axis of images")
-    order = [batch, *(axis for axis in range(len(shape)) if axis != batch)]
-    if len(order) == 4:
-        first, second, third = (shape[axis] for axis in order[1:])
-        aspect = subject.input.shape[-2] / subject.input.shape[-1]
-        if abs(math.log(first / second / aspect)) < abs(math.log(second / third / aspect)) - 0.2:
-            return [order[0], order[3], order[1], order[2]]
-    return order
+def _cut(
+    subject: Subject,
+    name: str,
+    source: str,
+    message: Message,
+    server: Function,
+    reading: Reading | None,
+    notes: Sequence[str],
+) -> Cut:
+    """Notes and doubts name the message's tensors as members of `source`."""
+
+    def client(x: Tensor) -> Tensor:  # Copies of a client share a function, and so the model.
+        return message(x)
+
+    return Cut(
+        name,
+        subject.memo.around(client, subject.probe),
+        server,
+        subject.probe,
+        subject.fingerprint,
+        reading,
+        notes=[*notes, *message.notes(source)],
+        doubts=tuple(message.doubts(source)),
+        shapes=list(message.shapes.values()),
+    )

@@ -7,14 +7,18 @@ changed in turn, and the grid is chosen that best explains which values respond.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from arena.seeding import stream
+from arena.toolkit import as_map
 
 _BANDS, _MOST_EXTRA_TOKENS = 8, 16
 _LEAST_FIT, _CLEAR_GAIN = 0.3, 1.02
+_MOST_GROWTH = 4
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,57 @@ class Layout:
         if extra.shape[2]:
             maps = torch.cat([maps, extra.mean(2)[..., None, None].expand_as(maps)], 1)
         return maps.contiguous()
+
+
+@dataclass(frozen=True)
+class Stack:
+    """It lays a row of several tensors out as one map, and loses none of their values."""
+
+    shapes: Sequence[Sequence[int]]
+    layouts: Sequence[Layout | None]
+
+    def maps(self, z: Tensor) -> Iterator[Tensor]:
+        rows = z.split([math.prod(shape) for shape in self.shapes], 1)
+        for row, shape, layout in zip(rows, self.shapes, self.layouts, strict=True):
+            yield (layout or as_map)(row.reshape(len(z), *shape))
+
+    def __call__(self, z: Tensor) -> Tensor:
+        """The finest grid is taken on which the coarse maps, repeated, do not grow too large."""
+        maps = list(self.maps(z))
+        placed = [one.shape[1:] for one in maps if one.shape[2:].numel() > 1]
+        grids = sorted({shape[1:] for shape in placed}, key=math.prod)
+        small = [
+            grid
+            for grid in grids
+            if sum(max(one.numel(), one[0] * math.prod(grid)) for one in placed)
+            <= _MOST_GROWTH * z.shape[1]
+        ]
+        return torch.cat([_on_grid(one, (small or grids)[-1]) for one in maps], 1)
+
+
+def _on_grid(maps: Tensor, grid: Sequence[int]) -> Tensor:
+    """A coarser map is repeated. A finer one, or a vector, is folded into channels."""
+    if maps.shape[2:].numel() == 1:
+        padded = F.pad(maps.flatten(1), (0, -maps.shape[1] % math.prod(grid)))
+        return padded.reshape(len(maps), -1, *grid)
+    rows, columns = (math.ceil(a / b) for a, b in zip(maps.shape[2:], grid, strict=True))
+    fine = F.interpolate(maps, (rows * grid[0], columns * grid[1]))
+    return F.unfold(fine, (rows, columns), stride=(rows, columns)).reshape(len(maps), -1, *grid)
+
+
+@torch.no_grad()
+def find_stack(
+    client: Callable[[Tensor], Tensor], images: Tensor, shapes: Sequence[Sequence[int]]
+) -> Stack | None:
+    """None where no part of the row has positions."""
+    sizes = [math.prod(shape) for shape in shapes]
+
+    def part(number: int, x: Tensor) -> Tensor:
+        return torch.split(client(x), sizes, 1)[number].reshape(len(x), *shapes[number] or [1])
+
+    stack = Stack(shapes, [find_layout(partial(part, n), images) for n in range(len(shapes))])
+    placed = any(one.shape[2:].numel() > 1 for one in stack.maps(torch.zeros(1, sum(sizes))))
+    return stack if placed else None
 
 
 @torch.no_grad()

@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from arena.api.images import Images
-from arena.auditing.copying import private_copy, unwrapped
+from arena.auditing.copying import original_guarded, private_copy, unwrapped
+from arena.auditing.preprocessing import batch_function
 from arena.auditing.subject import Subject
-from arena.auditing.weights import load_weights
+from arena.auditing.weights import load_weights, weights_for
 from arena.data.pixels import with_channels
 from arena.errors import InputError, explain, require, unknown
 from arena.models.pretrained import whole_network
 from arena.plugins.importing import load_file
 from arena.plugins.registry import PRETRAINED_PREFIX
+from arena.seeding import stream
 
 PROBE_IMAGES = 8
 
@@ -44,9 +46,12 @@ def model_named(name: str, weights: str | Path | None) -> tuple[Any, Any]:
     """The model, and the preprocessing that comes with it, if any."""
     if name.startswith(PRETRAINED_PREFIX) and ":" not in name:
         try:
-            return whole_network(name, download=weights is None)
+            network, preprocess = whole_network(name, download=weights is None)
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
+        if weights is not None:
+            _fit_head(network, Path(weights).expanduser())
+        return network, preprocess
     build = function_named(name)
     try:
         return build(), None
@@ -54,10 +59,21 @@ def model_named(name: str, weights: str | Path | None) -> tuple[Any, Any]:
         raise InputError(f"Cannot build the model: {explain(error)}") from error
 
 
+def _fit_head(network: Any, weights: Path) -> None:
+    """Fine-tuned weights have their own number of classes, or no head at all."""
+    names, saved = network.pretrained_cfg.get("classifier") or (), weights_for(network, weights)
+    if not names:
+        return
+    classes = len(saved.get(f"{names if isinstance(names, str) else names[0]}.weight", ()))
+    if classes != network.num_classes:
+        with stream("pretrained"):
+            network.reset_classifier(classes)
+
+
 def frozen_copy(
     model: nn.Module, weights: str | Path | None, device: torch.device
 ) -> tuple[nn.Module, str]:
-    """Hers keeps its mode, device and gradients."""
+    """The user's own model keeps its mode, device and gradients."""
     inner, prefix = unwrapped(model)
     inner = private_copy(inner)
     if weights is not None:
@@ -67,14 +83,21 @@ def frozen_copy(
 
 
 def subject_of(
-    model: nn.Module, preprocess: Callable[[Tensor], Tensor], images: Images, device: torch.device
+    model: nn.Module, preprocess: Callable[..., Any], images: Images, device: torch.device
 ) -> Subject:
     """Grey images are also offered as RGB, which is what most models want."""
     failures = []
     for channels in (images.shape[0], *([3] if images.shape[0] == 1 else [])):
         probe = with_channels(images.pixels[:PROBE_IMAGES], channels).to(device) / 255
         try:
-            subject = Subject(model, preprocess, probe)
+            function = batch_function(preprocess, probe)
+            with stream("audit probe"), torch.no_grad():
+                given = function(probe[:2].clone())
+                with original_guarded(model):
+                    model(given)
+            subject = Subject(model, function, probe)
+        except InputError:
+            raise
         except Exception as error:
             failures.append(explain(error))
         else:

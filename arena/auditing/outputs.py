@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -27,6 +28,12 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def tensors_in(value: Any, depth: int = 0) -> Outputs:
+    """Arrays, lists of numbers and bytes count too, since they can be sent as well."""
+    if isinstance(value, bytes):
+        value = np.frombuffer(value, np.uint8)
+    elif isinstance(value, list) and _holds_numbers(value):
+        with suppress(ValueError):  # Rows of different lengths stay apart.
+            value = np.array(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         value = torch.tensor(value)
     if isinstance(value, Tensor):
@@ -38,32 +45,37 @@ def tensors_in(value: Any, depth: int = 0) -> Outputs:
     }
 
 
-def first_tensor(value: Any) -> Tensor:
-    if not (found := tensors_in(value)):
-        raise TypeError(f"expected a tensor as output, not {type(value).__name__}")
-    return next(iter(found.values()))
+def _holds_numbers(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(map(_holds_numbers, value))
+    return isinstance(value, int | float)
 
 
-def with_first_tensor(value: Any, z: Tensor) -> Any:
-    """The same container, with `z` in the place and the type of its first tensor."""
-    if isinstance(value, Tensor):
+def with_tensors(value: Any, tensors: Outputs) -> Any:
+    """The same container, with each of the `tensors` in the place and the type of its namesake."""
+    if (z := tensors.get("")) is not None:
+        if not isinstance(value, Tensor):
+            array = with_tensors(tensors_in(value)[""], tensors).detach().cpu().numpy()
+            return array if isinstance(value, np.ndarray) else array.tolist()
         if value.is_quantized:
             return torch.quantize_per_tensor(z, value.q_scale(), value.q_zero_point(), value.dtype)
         exact = value.is_floating_point() or value.is_complex()
         return (z if exact else z.round()).to(value.dtype, copy=True)
-    position, (key, member) = next(
-        (position, pair) for position, pair in enumerate(_members(value)) if tensors_in(pair[1])
-    )
-    changed = with_first_tensor(member, z)
-    if isinstance(value, tuple | list):
-        items = [*value[:position], changed, *value[position + 1 :]]
-        return getattr(value, "_make", type(value))(items)
-    value = copy.copy(value)
-    if isinstance(value, Mapping):
-        value[list(value)[position]] = changed  # type: ignore[index]
-    else:
-        object.__setattr__(value, key, changed)
-    return value
+    changed = list(value) if isinstance(value, tuple) else copy.copy(value)
+    for position, (key, member) in enumerate(_members(value)):
+        if not (inner := within(tensors, key)):
+            continue
+        new = with_tensors(member, {name[len(key) + 1 :]: z for name, z in inner.items()})
+        if isinstance(value, tuple | list | Mapping):
+            changed[list(value)[position] if isinstance(value, Mapping) else position] = new
+        else:
+            object.__setattr__(changed, key, new)
+    return getattr(value, "_make", type(value))(changed) if isinstance(value, tuple) else changed
+
+
+def within(tensors: Outputs, key: str) -> Outputs:
+    """The tensor of that name, or those under it. The empty key takes all."""
+    return {n: x for n, x in tensors.items() if not key or f"{n}.".startswith(f"{key}.")}
 
 
 def as_floats(tensor: Tensor) -> Tensor:
@@ -72,11 +84,12 @@ def as_floats(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_complex() else tensor.to_dense().float()
 
 
-def image_axis(shape: torch.Size, with_one_fewer: torch.Size) -> int | None:
-    """The axis that counts the images, from the shapes for two sizes of batch."""
-    if len(shape) != len(with_one_fewer):
-        return None
-    changed = [axis for axis, size in enumerate(shape) if size != with_one_fewer[axis]]
-    if len(changed) == 1 and shape[changed[0]] == with_one_fewer[changed[0]] + 1:
-        return changed[0]
-    return None
+def image_axes(whole: Outputs, with_one_fewer: Outputs) -> dict[str, int]:
+    """The axis that counts the images, in each tensor that has one, from two sizes of batch."""
+    axes = {}
+    for name, x in whole.items():
+        if (fewer := with_one_fewer.get(name)) is not None and fewer.ndim == x.ndim:
+            growth = [a - b for a, b in zip(x.shape, fewer.shape, strict=True)]
+            if [step for step in growth if step] == [1]:
+                axes[name] = growth.index(1)
+    return axes

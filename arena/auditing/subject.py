@@ -6,19 +6,14 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
 
 from arena.auditing.memo import Memo
-from arena.auditing.outputs import (
-    Outputs,
-    as_floats,
-    first_tensor,
-    image_axis,
-    tensors_in,
-    with_first_tensor,
-)
+from arena.auditing.outputs import Outputs, as_floats, image_axes, tensors_in, with_tensors
 from arena.hashing import checksum, digest
 from arena.seeding import generator, stream
 
@@ -59,8 +54,7 @@ class Subject:
             whole = tensors_in(model(self.input.clone()))
         with stream("audit probe"):
             fewer = tensors_in(model(preprocess(self.probe[1:].clone())))
-        axes = {n: image_axis(x.shape, fewer[n].shape) for n, x in whole.items() if n in fewer}
-        self.axes = {name: axis for name, axis in axes.items() if axis is not None}
+        self.axes = image_axes(whole, fewer)
         self.outputs = self.by_image(whole)
         self.heads = {
             name: layer
@@ -70,33 +64,43 @@ class Subject:
         }
 
     def by_image(self, outputs: Outputs) -> Outputs:
-        """Those that have a part for each image, with the images first."""
+        """This keeps the outputs that have a part for each image, and puts the images first."""
         device = self.probe.device
         return {name: outputs[name].movedim(axis, 0).to(device) for name, axis in self.axes.items()}
 
-    def run(self, x: Tensor) -> Outputs:
-        return tensors_in(self.model(self.preprocess(x.clone())))
+    def _forward(self, x: Tensor) -> Outputs:
+        # Reentrant checkpointing only saves memory, and it hides the gradient from attacks.
+        with patch.object(CheckpointFunction, "apply", lambda run, _, *inputs: run(*inputs)):
+            return tensors_in(self.model(x))
 
-    def output_of(self, layer: nn.Module, x: Tensor) -> Tensor:
+    def run(self, x: Tensor) -> Outputs:
+        return self._forward(self.preprocess(x.clone()))
+
+    def output_of(self, layer: nn.Module, x: Tensor) -> Outputs:
         caught = []
 
         def catch(layer: nn.Module, inputs: Any, output: Any) -> None:
-            caught.append(as_floats(first_tensor(output)))
+            if not (found := tensors_in(output)):
+                raise TypeError(f"expected a tensor as output, not {type(output).__name__}")
+            caught.append(found)
             raise _Reached
 
         with layer.register_forward_hook(catch), suppress(_Reached):
             self.run(x)
         return caught[0]
 
-    def continue_from(self, layer: nn.Module, z: Tensor, filler: Tensor) -> Outputs:
-        """The model's outputs when its input is `filler`, but the layer gives `z`."""
-        with layer.register_forward_hook(lambda _, __, output: with_first_tensor(output, z)):
-            return tensors_in(self.model(filler.clone()))
+    def continue_from(
+        self, layer: nn.Module, swap: Callable[[Outputs], Outputs], filler: Tensor
+    ) -> Outputs:
+        """The model's outputs for `filler`, when `swap` replaces the tensors of the layer."""
+        with layer.register_forward_hook(lambda _, __, z: with_tensors(z, swap(tensors_in(z)))):
+            return self._forward(filler.clone())
 
     @torch.no_grad()
     def served_by(self, layer: nn.Module) -> dict[str, bool]:
         """For each output, whether this layer alone decides it."""
-        z = self.output_of(layer, self.probe)
+        with stream("audit probe"):
+            sent = {name: as_floats(z) for name, z in self.output_of(layer, self.probe).items()}
 
         def finish(filler: Tensor) -> Outputs:
             # Later layers may be random, and must draw the same whatever the earlier ones drew.
@@ -105,7 +109,8 @@ class Subject:
                 stack.enter_context(
                     layer.register_forward_hook(lambda *_: stack.enter_context(reseed))
                 )
-                return {n: as_floats(x) for n, x in self.continue_from(layer, z, filler).items()}
+                outputs = self.continue_from(layer, lambda _: sent, filler)
+                return {name: as_floats(x) for name, x in outputs.items()}
 
         others = []
         with suppress(Exception):  # Some layers refuse NaN.
@@ -126,13 +131,14 @@ class Subject:
 
         served = {name: all(is_kept(name, other) for other in others) for name in true}
         # The first output speaks for the model, unless it is the same for every image.
-        constant = [n for n, x in self.outputs.items() if served.get(n) and (x == x[:1]).all()]
+        varied = [name for name, x in self.outputs.items() if (x != x[:1]).any()]
+        constant = [name for name, kept in served.items() if kept and name not in varied]
         return dict(sorted(served.items(), key=lambda pair: pair[0] in constant))
 
     @cached_property
     @torch.no_grad()
     def fingerprint(self) -> str:
-        """Weights and architecture, and what they give, since forward() may have been edited."""
+        """It covers the outputs beside the weights and layers, since forward() may be edited."""
         noise = torch.rand(self.probe[:1].shape, generator=generator("audit probe"))
         probe = torch.cat([self.probe, noise.to(self.probe)])
         with stream("audit probe"):
