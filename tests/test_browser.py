@@ -1,8 +1,10 @@
+import os
 import re
 import shutil
 import signal
+import subprocess
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -103,12 +105,57 @@ def fits(page, width):
     return page.evaluate("document.documentElement.scrollWidth") <= width
 
 
-def test_the_printed_link_lands_on_the_ranked_board(page, board):
-    with background([*ARENA, "ui", "--no-browser"], "log") as ui:
-        page.goto(wait_for(lambda: re.search(r"board: (http\S+)\n", Path("log").read_text()))[1])
+def status(address, *options, user=None):
+    command = [program("curl"), "-q", "-s", "--noproxy", "*", "-o", os.devnull, *options, address]
+    command += ["-w", "%{http_code}"]
+    return int(subprocess.run(command, capture_output=True, user=user, cwd="/").stdout)
+
+
+def assert_private(ui, link, opened, picture):
+    """Without the token nobody gets anything, and the token is nowhere for others to read."""
+    parts = urlsplit(link)
+    (token,), server = parse_qs(parts.query)["token"], f"http://{parts.netloc}"
+    run = re.search(r"runs/(\w+)", picture)[1]
+    other = "nobody" if os.getuid() == 0 else None
+    for path, *options in (
+        ["/"],
+        ["/health"],
+        ["/static-files/manifest.json"],
+        [f"/get-artifact?run_id={run}&path=reconstructions.png"],
+        [f"/api/2.0/mlflow/runs/get?run_id={run}"],
+        ["/ajax-api/2.0/mlflow-artifacts/artifacts"],
+        ["/graphql", "-H", "Content-Type: application/json", "-d", '{"query": "{__typename}"}'],
+    ):
+        assert status(server + path, *options, "-b", f"arena-ui-{parts.port}={token}") == 200, path
+        assert status(server + path, *options, user=other) == 403, path
+    family = [ui, *ui.children(recursive=True)]
+    sockets = [one for process in family for one in process.net_connections()]
+    assert [one.laddr for one in sockets if one.status == "LISTEN"] == [("127.0.0.1", parts.port)]
+    assert token not in opened + str([process.cmdline() for process in family])
+    files = [path for path in Path.cwd().rglob("*") if path.is_file()]
+    holders = {path: path.stat().st_mode for path in files if token.encode() in path.read_bytes()}
+    assert set(holders) == {Path("log").absolute(), Path(unquote(urlsplit(opened).path))}
+    assert not any(mode & 0o077 for mode in holders.values())
+
+
+def test_the_link_lands_on_the_ranked_board_which_nobody_else_sees(page, board):
+    # This browser only notes its command line.
+    Path("browser").write_text('#!/bin/sh\necho "$@" >draft && mv draft opened\n')
+    Path("browser").chmod(0o700)
+    Path("log").touch()
+    Path("log").chmod(0o644)
+    with background([*ARENA, "ui"], "log", env=os.environ | {"BROWSER": "./browser"}) as ui:
+        wait_for(lambda: Path("opened").exists() or ui.poll() is not None)
+        link = re.search(r"board: (http\S+)\n", Path("log").read_text())[1]
+        opened = Path("opened").read_text().strip()
+        page.goto(opened)
         page.get_by_role("button", name="Close", exact=True).last.click()  # MLflow's Assistant.
         assert_ranked(page, board, "aligned_mse")
-        for address in (page.url, page.url.partition("?")[0]):  # As pasted, and by the breadcrumb.
+        assert page.url.partition("#")[0] == link.partition("?")[0]
+        assert page.evaluate("document.cookie.includes('arena')") is False
+        page.context.clear_cookies()
+        # As printed, as pasted, and by the breadcrumb.
+        for address in (link, page.url, page.url.partition("?")[0]):
             page.goto("about:blank")
             page.goto(address)
             assert_ranked(page, board)
@@ -139,10 +186,13 @@ def test_the_printed_link_lands_on_the_ranked_board(page, board):
         picture = page.get_by_role("img", name="reconstructions.png")
         expect(picture).to_be_visible()
         expect(picture).not_to_have_js_property("naturalWidth", 0)
+        assert_private(ui, link, opened, picture=page.url)
         family = ui.children(recursive=True)
         ui.send_signal(signal.SIGINT)
         assert ui.wait(60) == 0
         assert not any(p.is_running() and p.status() != "zombie" for p in family)
+    assert Path("log").read_text().endswith("Press Ctrl-C to stop\n")
+    assert not Path(unquote(urlsplit(opened).path)).exists()
     assert page.outside == []
 
 
