@@ -103,9 +103,10 @@ def test_a_border_changes_no_grade(frame):
 
 
 def test_photographs_in_a_border_are_recognisable_behind_noise():
-    images, noise = F.pad(photographs(16, 128), [8] * 4), ["laplace(scale=0.2)"]
+    images, noise = F.pad(photographs(16, 64), [8] * 4), ["laplace(scale=0.2)"]
     model = nn.Sequential(nn.Conv2d(3, 32, 3, padding=1))
-    found = audit(model, "0", images, defenses=noise, attacks=["linear"], victims=8)
+    found = audit(model, "0", images, defenses=noise, attacks=["linear(draws=1)"], victims=4)
+    assert found.detail[1] > 0.55
     assert found.severity.tolist() == ["exact", "recognisable"]
 
 
@@ -124,7 +125,7 @@ IMAGENET = Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
         (None, lambda x: x / 255, None, "preprocessing.*divide by 255 again"),
         (None, lambda x: IMAGENET(x / 255), None, "takes the contrast away"),
         (None, None, lambda x: x / 255, "model's own scaling"),
-        (None, lambda x: x - 120, None, "multiply by 255 first"),
+        (None, lambda x: x - 120, None, "multiply by 255 only if"),
         (None, lambda x: (255 * x).clamp(0, 1), None, "saturates"),
         (None, lambda x: IMAGENET(255 * x).tanh(), None, "saturates"),
         (lambda: 0.5 + photographs(16) / 50, None, None, "images leave.*almost no contrast"),
@@ -137,6 +138,12 @@ def test_a_model_that_is_left_nothing_to_see_gets_no_grade(images, preprocess, i
     with pytest.raises(InputError, match=cause) as refusal:
         audit(model, "1", images, preprocess=preprocess)
     assert "next to nothing to see" in str(refusal.value)
+
+
+def test_input_that_saturates_a_later_layer_gets_no_grade():
+    model = convolution().append(nn.Tanh())
+    with pytest.raises(InputError, match="so large that 2 saturates"):
+        audit(model, "2", photographs(16), preprocess=lambda x: 255 * x)
 
 
 def test_faint_input_is_graded_where_the_preprocessing_or_the_model_makes_up_for_it():

@@ -23,7 +23,7 @@ from arena.toolkit import Inverter, as_map, batch_size
 
 @dataclass(frozen=True)
 class _Pace:
-    """Seconds for one image."""
+    """Each field is in seconds for one image."""
 
     forward: float
     both_ways: float

@@ -18,7 +18,7 @@ from arena.seeding import generator, stream
 from arena.training.deployment import in_batches
 
 # These are standard deviations. Photographs in [0, 1] have about 0.25 over the whole set.
-_FAINT_SET, _FLAT_IMAGE = 0.03, 0.004
+_FAINT_SET, _FLAT_IMAGE, _LARGE = 0.03, 0.004, 10
 _UNCLIPPED = 0.03
 
 
@@ -70,6 +70,8 @@ def require_sight(cut: Cut, entrance: Function, sample: Tensor) -> None:
         got = entered[..., used & varying(entered) if used.any() else ~used]
         if _unclipped(entered[..., used]) < _UNCLIPPED * _unclipped(sample.flatten(2)):
             fault = "The preprocessing saturates: it gives nearly all of an image one value"
+        elif got.std() > _LARGE and _saturates(cut, sample):
+            fault = f"The preprocessing gives values so large that {cut.name} saturates"
         elif not _is_faint(got) or _is_lively(in_batches(cut.client, sample)):
             return
         elif _is_faint(given):
@@ -83,7 +85,7 @@ def require_sight(cut: Cut, entrance: Function, sample: Tensor) -> None:
     raise InputError(
         f"{fault}, which leaves the model next to nothing to see (its first layer gets "
         f"{_described(got)}). preprocess is given images in [0, 1], so do not divide by 255 again, "
-        "and multiply by 255 first if the model or its normalisation expects 0 to 255"
+        "and multiply by 255 only if the model or its normalisation expects 0 to 255"
     )
 
 
@@ -105,6 +107,19 @@ def _unclipped(values: Tensor) -> float:
     if not values.numel():
         return 0.0
     return float((values != values.median(2, keepdim=True).values).float().mean((1, 2)).median())
+
+
+def _saturates(cut: Cut, sample: Tensor) -> bool:
+    """Whether nearly all that is sent is at its two limits, which a fainter image would mend."""
+
+    def is_stuck(x: Tensor) -> bool:
+        z = in_batches(cut.client, x).real
+        shares = (z - z.min()) / (z.max() - z.min())
+        low, high = (shares < 0.01).float().mean(), (shares > 0.99).float().mean()
+        return bool(low + high > 0.8 and high > 0.1)
+
+    fainter = (sample / 255, 0.5 + (sample - 0.5) / 255)
+    return is_stuck(sample) and not all(map(is_stuck, fainter))
 
 
 def _is_lively(sent: Tensor) -> bool:

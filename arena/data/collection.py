@@ -50,7 +50,7 @@ class Geometry:
     exact: tuple[int, int] | None = None
 
     def size_for(self, sizes: Sequence[tuple[int, int]]) -> tuple[int, int]:
-        """Height and width: their own if they agree and are small, or else a square."""
+        """Images keep their height and width if all agree and are small. Others become square."""
         if self.exact:
             return self.exact
         if self.size is None and len(set(sizes)) == 1 and max(sizes[0]) <= self.largest_kept:

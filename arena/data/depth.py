@@ -13,7 +13,7 @@ _DIM = {1: 0.1, 255: 32, 65535: 2**14}
 
 
 class Depth:
-    """Show it all pixels, then `settle`. If that says anything, convert them again."""
+    """It measures all pixels before `settle`. If that has a remark, they are converted again."""
 
     def __init__(self) -> None:
         self._peaks: dict[int, float] = {}

@@ -13,7 +13,7 @@ from arena.errors import InputError, require
 from arena.notices import examples, notice
 
 Classes = dict[str, list[Path]]
-"""Image files by class. Those that have none are under the empty name."""
+"""Image files by class. Files without a class are under the empty name."""
 
 
 @dataclass(frozen=True)

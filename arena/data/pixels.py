@@ -33,7 +33,7 @@ def picture_planes(picture: Image.Image, channels: int, depth: Depth) -> np.ndar
 
 
 def stack_planes(stack: np.ndarray) -> np.ndarray:
-    """N×C×H×W from that, N×H×W or N×H×W×C: the channel axis is the shorter end."""
+    """Bring N×H×W or N×H×W×C to N×C×H×W. The shorter end is taken for the channels."""
     shape = stack.shape[1:]
     require(stack.size > 0, "there is no pixel")
     if len(shape) == 3:

@@ -49,7 +49,7 @@ def _name(path: Path) -> str:
 
 
 def walk(root: Path, output: Path | None = None) -> Folder:
-    """All but clutter and what the arena wrote itself, such as the folder `output`."""
+    """It skips clutter and what the arena wrote itself, such as the folder `output`."""
     try:
         return _walk(root, (), output and output.resolve())
     except OSError as error:
