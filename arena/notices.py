@@ -1,12 +1,20 @@
 """Remarks and progress for the user. They go to standard error; results do not."""
 
+import os
 import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
+_FOLDERS = re.compile(
+    r"""(?:file://|(?<![\w.:/…~)\]}<*+%-]))/(?=[\w.])(?:[^/\n'":,;]+/)*  # As on Unix.
+    | \b[A-Z]:\\+(?:[^\\\n'":,;]+\\+)*  # As on Windows.
+    """,
+    re.VERBOSE,
+)
 
 
 def notice(message: str) -> None:
@@ -14,7 +22,14 @@ def notice(message: str) -> None:
 
 
 def without_passwords(text: str) -> str:
-    return re.sub(r"://[^\s@]*@", "://", text)
+    """Without the credentials that a URI can hold, before its host or in its query."""
+    return re.sub(r"(?<=://)\S*@|(?<=[?&])\w*(?:key|secret|token|password|sig)=[^\s&]*&?", "", text)
+
+
+def without_paths(text: str, folder: str = "") -> str:
+    """With absolute paths made relative to `folder` or the current one, or else cut to a name."""
+    here = re.escape(f"{folder or Path.cwd()}{os.sep}")
+    return re.sub(_FOLDERS, "…/", re.sub(rf"(?<![\w./]){here}", "", text))
 
 
 def examples(items: Sequence[object], most: int = 5) -> str:

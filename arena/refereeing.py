@@ -18,10 +18,11 @@ from arena.engine.planning.resolution import Choices, board_id
 from arena.engine.protocol.studies import read_variants
 from arena.engine.tournament import Tournament
 from arena.errors import StageError, require, unknown
-from arena.leaderboards.pages.pictures import arranged, as_png, pictures_of, real_places
+from arena.leaderboards.pages.pictures import stored_picture
 from arena.leaderboards.reference.ledger import MAINTAINERS, Ledger, Submission
 from arena.leaderboards.reference.records import Record, Run, leakage_of, packed, stem_of
 from arena.leaderboards.reference.site import control_picture
+from arena.notices import without_paths
 from arena.plugins import registry
 from arena.plugins.entrants import Entrant, resolve
 from arena.plugins.importing import load_file, sources_of
@@ -52,6 +53,7 @@ class Referee:
     by: str = MAINTAINERS
     data: str | None = None
     serial: bool = False
+    force: bool = False
     info: BoardInfo = field(init=False)
     """Of the board that was last played."""
 
@@ -156,7 +158,7 @@ class Referee:
             defenses=defenses, attacks=attacks, plugins=plugins, settled=settled or {}
         )
         settings = {**self._settings, "seeds": seeds}
-        tournament = Tournament(self.ledger.protocol, settings, choices, self.out)
+        tournament = Tournament(self.ledger.protocol, settings, choices, self.out, self.force)
         board, recorded = board_id(tournament.plan.setting), self.ledger.info
         require(
             recorded is None or board == recorded.id,
@@ -225,7 +227,7 @@ class Referee:
         return Run(
             track=bout.matches[0].track,
             defense=bout.defense.version,
-            command=shlex.join([*(words or []), "--board", info.id]),
+            command=without_paths(shlex.join([*(words or []), "--board", info.id])),
             hardware=", ".join(gpus) or _processor(),
             versions={name: machines[0][name] for name in ("arena", "python", "torch")},
             date=datetime.date.today().isoformat(),
@@ -257,14 +259,13 @@ def _pictures(bout: Bout, name: str, with_controls: bool) -> Iterator[tuple[str,
     """The strongest attack's, for the first seed."""
     (sheet,) = (one for one in bout.played.info.sheets if one.name == bout.matches[0].track)
     (standing,) = gather(sheet, Roster([bout.defense, *bout.attacks], bout.matches))
-    pictures = pictures_of(standing.result.matches[0], bout.played.output.results)
     for gallery in sheet.galleries[:1]:
         figures = {name: gallery.each}
         for number, figure in enumerate(gallery.once if with_controls else ()):
             figures[control_picture(sheet.name, number)] = figure.pictures
         for file, names in figures.items():
-            if (rows := arranged(pictures, names)) is not None:
-                yield file, as_png(rows, real_places(pictures, names))
+            if png := stored_picture(bout.played.output.results, standing.result.matches[0], names):
+                yield file, png
 
 
 def _processor() -> str:

@@ -3,18 +3,17 @@
 import functools
 import queue
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Self
 
 from filelock import FileLock
 
-from arena.hashing import digest
 from arena.leaderboards.mlflow.board_runs import BoardRuns
-from arena.leaderboards.mlflow.database import DATABASE
+from arena.leaderboards.mlflow.database import DATABASE, LOCK
 from arena.leaderboards.mlflow.match_runs import MatchRuns
 from arena.leaderboards.mlflow.tracking import Tracking
-from arena.leaderboards.pages.report import build_report, edition
-from arena.leaderboards.pages.shelf import save_reports, saved_report
+from arena.leaderboards.pages.report import Report
+from arena.leaderboards.pages.saving import claim_reports, save_reports
 from arena.notices import notice, without_passwords
 from arena.ranking.boards import rank_all
 from arena.store.output import Output, Played
@@ -33,6 +32,12 @@ class Publisher:
         self._queue: queue.SimpleQueue[tuple[BoardInfo, Match, Roster] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._log_queued, daemon=True)
         self._stopping = False
+        self._reports: dict[str, Report] = {}
+
+    def claim(self, tracks: Mapping[str, Collection[str]]) -> None:
+        """Refuse if a user's file is in the way. `tracks` has those of each board to play."""
+        claim_reports(self.output, tracks)
+        self.output.prepare(self.tracking.files)
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -64,7 +69,7 @@ class Publisher:
 
     def _attempt(self, work: Callable[[], None], reassurance: str) -> bool:
         try:
-            with FileLock(self.output.folder / "mlflow.lock"):  # Two runs may share the folder.
+            with FileLock(self.output.folder / LOCK):  # Two runs may share the folder.
                 work()
         except Exception as error:
             where = self.tracking.named_uri or self.output.folder / DATABASE
@@ -80,7 +85,8 @@ class Publisher:
         """Write the reports, and bring MLflow level with the store."""
         if self._thread.is_alive():
             self._stop(patience=None)
-        save_reports(run)
+        self.claim({played.info.id: () for played in run})
+        self._reports = save_reports(run)
         boards = {one.info.id: one for one in (*run, *also)}
         if self._sync_all(boards.values()) and self.tracking.was_set_aside:
             self._sync_all(one for one in run[-1].with_neighbours() if one.info.id not in boards)
@@ -93,13 +99,11 @@ class Publisher:
         matches = self._runs(played.info)
         boards = rank_all(played.info, matches.sync(played.roster))
 
-        @functools.cache
-        def report() -> dict[str, bytes]:
-            if self.tracking.named_uri is None and (saved := saved_report(boards, self.output)):
-                return saved
-            return build_report(boards, self.output.results if matches.pictures_allowed else None)
-
+        if not boards:
+            return
+        report, saved = Report(boards, self.output.results), self._reports.get(played.info.id)
+        report = saved if saved and saved.edition == report.edition else report
         tracks = [BoardRuns(board, matches) for board in boards]
         for runs in tracks:
-            runs.sync(digest(edition(boards), matches.pictures_allowed), report, tracks)
+            runs.sync(report, tracks)
             self.links[played.info.id, runs.board.sheet.name] = runs.link

@@ -35,6 +35,9 @@ class SilentPublisher(nullcontext):
     def __init__(self, output):
         super().__init__()
 
+    def claim(self, tracks):
+        pass
+
     def log(self, info, match, roster):
         pass
 

@@ -6,7 +6,17 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Literal
 
-from arena.cli.options import DEFAULT_OUT, Attacks, Defenses, Format, Int, Out, Plugins, Several
+from arena.cli.options import (
+    DEFAULT_OUT,
+    Attacks,
+    Defenses,
+    Force,
+    Format,
+    Int,
+    Out,
+    Plugins,
+    Several,
+)
 from arena.notices import notice
 
 GATE_FAILED = 3
@@ -32,6 +42,7 @@ def main(
     attack: Attacks = (),
     plugin: Plugins = (),
     out: Out = DEFAULT_OUT,
+    force: Force = False,
 ) -> int:
     """Find out whether a trained model's cut gives its images away.
 

@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from arena.cli.options import DEFAULT_OUT, Attacks, Columns, Defenses, Format, Out, Track
+from arena.cli.options import DEFAULT_OUT, Attacks, Columns, Defenses, Force, Format, Out, Track
 from arena.errors import require
 from arena.notices import notice
 
@@ -22,6 +22,7 @@ def main(
     matches: bool = False,
     format: Format = "table",
     out: Out = DEFAULT_OUT,
+    force: Force = False,
 ) -> int:
     """Show the board, or the study, that was last run.
 
@@ -39,6 +40,7 @@ def main(
     from arena.leaderboards.tables.threats import threat_boards, threat_table
     from arena.ranking.boards import boards_of
     from arena.ranking.selection import by_track, only, require_known
+    from arena.store.folder import Folder
     from arena.store.output import last_run
 
     require(board is None or not all, "--all shows every board; drop --board")
@@ -67,18 +69,16 @@ def main(
     # Columns are a track's own, so they choose those that have them.
     listings = [listing for listing in listings if listing.has_columns] or listings
     if format == "html" or figures:
-        from arena.leaderboards.pages.report import REPORT, build_overview, build_report
-        from arena.leaderboards.pages.shelf import write_files
+        from arena.leaderboards.pages.report import REPORT, Report
 
         require(not matches, "The HTML report shows the matches too; drop --matches")
         shown = [one for listing in listings for one in listing.boards]
-        if len({one.info.id for one in shown}) > 1:
-            files = build_overview(shown, None, like)
-        else:
-            files = build_report(shown, run[-1].output.results, like)
+        several = len({one.info.id for one in shown}) > 1
+        files = Report(shown, run[-1].output.results, like, compares=several).files()
         if figures:
             pdfs = {Path(name).name: pdf for name, pdf in files.items() if name.endswith(".pdf")}
-            write_files(pdfs, Path(figures).expanduser())
+            private = not (several or shown[0].info.pictures_may_leave)
+            Folder(Path(figures).expanduser(), force, private).write(pdfs)
             notice(f"Wrote {', '.join(pdfs) or 'no figure'} to {Path(figures)}")
         if format == "html":
             sys.stdout.buffer.write(files[REPORT])

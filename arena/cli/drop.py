@@ -1,6 +1,6 @@
 """`arena drop`."""
 
-from arena.cli.options import DEFAULT_OUT, Attacks, Defenses, Out
+from arena.cli.options import DEFAULT_OUT, Attacks, Defenses, Force, Out
 from arena.errors import require
 
 
@@ -10,6 +10,7 @@ def main(
     attack: Attacks = (),
     board: str | None = None,
     out: Out = DEFAULT_OUT,
+    force: Force = False,
 ) -> int:
     """Take entries off the board. Their results stay cached.
 
@@ -23,8 +24,11 @@ def main(
     from arena.store.upkeep import drop
 
     require(bool(defense or attack), "Name what to drop, with -d or -a")
-    count = drop(last_run(out, board), defense, attack)
-    run = last_run(out)  # Whichever board changed, the folder's own report is of these.
-    Publisher(run[0].output).finish(run, also=last_run(out, board))
+    changed, run = last_run(out, board), last_run(out, force=force)
+    publisher = Publisher(run[0].output)
+    publisher.claim({played.info.id: () for played in run})
+    count = drop(changed, defense, attack)
+    # Whichever board changed, the folder's own report is of those last run.
+    publisher.finish(last_run(out, force=force), also=last_run(out, board))
     print(f"Dropped {count} matches. Playing them again brings them back")
     return 0

@@ -5,8 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from arena.cli.options import DEFAULT_OUT, Int, Out, Plugins
-from arena.errors import require
+from arena.cli.options import DEFAULT_OUT, Force, Int, Out, Plugins
 from arena.notices import notice
 
 
@@ -19,6 +18,7 @@ def main(
     seed: Int = 0,
     plugin: Plugins = (),
     out: Out = DEFAULT_OUT,
+    force: Force = False,
 ) -> int:
     """Write a row's model, reconstructions, scores and protocol.
 
@@ -32,16 +32,16 @@ def main(
     from arena.exporting.bundle import export
     from arena.exporting.evidence import find
     from arena.plugins.importing import load_file
+    from arena.store.folder import Folder
     from arena.store.output import last_run
 
     folder = Path(to).expanduser()
-    require(not folder.is_file(), f"{folder} is a file; give --to a folder")
     run = last_run(out, board)
     evidence = find(run, defense, track, None)
     for path in plugin:
         load_file(Path(path).expanduser())
     missing: dict[str, list[str]] = {}
-    for name, reason in export(evidence, seed, folder):
+    for name, reason in export(evidence, seed, Folder(folder, force)).items():
         if reason:
             missing.setdefault(reason, []).append(name)
         else:

@@ -14,6 +14,7 @@ from arena import __version__
 from arena.cli.streams import discard, forgiving_streams
 from arena.errors import InputError, StageError, require
 from arena.notices import notice
+from arena.store.atomic import FULL_DISK, full_disk
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 COMMANDS = "run board export ui list new check audit reference drop store doctor"
@@ -56,7 +57,8 @@ def _dispatch(words: list[str]) -> int:
         discard(sys.stdout)
         return FAILED
     except (StageError, OSError) as error:
-        notice(f"arena: {error}")
+        is_full = getattr(error, "errno", None) in FULL_DISK
+        notice(f"arena: {full_disk('the output') if is_full else error}")
         return FAILED
     except KeyboardInterrupt:
         resume = " Run the same command again to resume." * (words[:1] in (["run"], ["audit"]))

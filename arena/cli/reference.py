@@ -8,7 +8,17 @@ from typing import Annotated, Literal
 
 from cyclopts import App, Parameter
 
-from arena.cli.options import DEFAULT_OUT, Columns, Defenses, Out, Records, Repeated, Serial, Track
+from arena.cli.options import (
+    DEFAULT_OUT,
+    Columns,
+    Defenses,
+    Force,
+    Out,
+    Records,
+    Repeated,
+    Serial,
+    Track,
+)
 from arena.errors import StageError, require
 
 main = App(help="Show the reference boards, or join one.", version_flags=())
@@ -46,14 +56,14 @@ def show(
 
 
 @main.command
-def site(*, to: str = "site", records: Records = None) -> int:
+def site(*, to: str = "site", records: Records = None, force: Force = False) -> int:
     """Build the boards' pages from their records, in the folder that --to names."""
-    from arena.leaderboards.pages.shelf import write_files
     from arena.leaderboards.reference.ledger import ledgers
     from arena.leaderboards.reference.site import INDEX, build_site
+    from arena.store.folder import Folder
 
     folder = Path(to).expanduser()
-    write_files(build_site(ledgers(records)), folder)
+    Folder(folder, force, private=False).write(build_site(ledgers(records)))
     print(f"Site: {folder / INDEX}")
     return 0
 
@@ -74,6 +84,7 @@ def play(
     serial: Serial = False,
     records: Records = None,
     out: Out = DEFAULT_OUT,
+    force: Force = False,
 ) -> int:
     """Rank your defense or attack against the records, and write its own.
 
@@ -88,11 +99,12 @@ def play(
         publish: For maintainers: put it on the board.
     """
     from arena.cli import submissions
-    from arena.leaderboards.pages.shelf import write_files
     from arena.leaderboards.reference.ledger import MAINTAINERS, ledger_called
-    from arena.leaderboards.reference.site import INDEX, build_site, table_of
+    from arena.leaderboards.reference.records import RECORD_FILES
+    from arena.leaderboards.reference.site import INDEX, build_site, site_patterns, table_of
     from arena.leaderboards.tables import explaining, formats
     from arena.leaderboards.tables.wording import one_line
+    from arena.store.folder import Folder
     from arena.store.records import UNDEFENDED
 
     ledger = ledger_called(board, records)
@@ -102,10 +114,15 @@ def play(
     require(not (attack and track), "An attack has its own track; drop --track")
     by = by or MAINTAINERS
     require(publish or by != MAINTAINERS, "Say whom the board should credit: --by NAME")
+    home = Path(to).expanduser()
+    folder = Folder(home, force, private=not (ledger.info and ledger.info.pictures_may_leave))
+    pages = Folder(home / "site", force, private=False)
+    (ledger.writable(ledger.info, force) if publish else folder).claim(RECORD_FILES)
+    pages.claim([] if publish else site_patterns(ledger.name))
     from arena.refereeing import Referee  # torch is slow to import.
 
     source = Path(plugin).expanduser() if plugin else None
-    referee = Referee(ledger, out, source, by, data, serial)
+    referee = Referee(ledger, out, source, by, data, serial, force)
     if attack:
         control, *entries = referee.attack(attack, defense)
     else:
@@ -113,16 +130,16 @@ def play(
     faults = list(submissions.check(ledger, control))
     if publish:
         renew = UNDEFENDED in defense and not attack
-        return submissions.publish(ledger, referee.info, control, entries, faults, renew)
-    folder, joined = Path(to).expanduser(), ledger.with_entries(entries, referee.info)
+        return submissions.publish(ledger, referee.info, control, entries, faults, force, renew)
+    joined = ledger.with_entries(entries, referee.info)
     tracks = {run.track for run in control.record.runs}
     for ranked in (one for one in joined.boards if one.sheet.name in tracks):
         formats.print_table(table_of(joined, ranked))
         print(one_line(explaining.finding(ranked)), end="\n\n")
-    write_files(build_site([joined]), folder / "site")
-    print(f"The board with your entry: {folder / 'site' / INDEX}")
     for entry in entries:
         print(f"Record: {shlex.quote(str(entry.write(folder)))}")
+    pages.write(build_site([joined]), replacing=site_patterns(ledger.name))
+    print(f"The board with your entry: {pages.path / INDEX}")
     return submissions.verdict(
         faults, "Your ranks may be off. Compare your versions with constraints.txt"
     )
@@ -130,7 +147,13 @@ def play(
 
 @main.command
 def verify(
-    record: str, /, *, out: str | None = None, serial: Serial = False, records: Records = None
+    record: str,
+    /,
+    *,
+    out: str | None = None,
+    serial: Serial = False,
+    records: Records = None,
+    force: Force = False,
 ) -> int:
     """Replay a submitted record, and add it if it holds. Runs its plugin.
 
@@ -141,7 +164,7 @@ def verify(
     from arena.cli import submissions
     from arena.leaderboards.reference.agreement import disagreements
     from arena.leaderboards.reference.ledger import MAINTAINERS, ledger_called
-    from arena.leaderboards.reference.records import read_record
+    from arena.leaderboards.reference.records import RECORD_FILES, read_record
     from arena.store.records import UNDEFENDED
 
     path = Path(record).expanduser()
@@ -151,11 +174,12 @@ def verify(
     ledger.require_fitting(submitted, path)
     require(submitted.entry.label != UNDEFENDED, "The undefended model is no submission")
     require(submitted.by != MAINTAINERS, f"A submission is not by {MAINTAINERS}; play it with --by")
+    ledger.writable(ledger.info, force).claim(RECORD_FILES)
     from arena.refereeing import Referee
 
     plugin = path.parent / submitted.source if submitted.source else None
     with tempfile.TemporaryDirectory() as fresh:  # No cache, so that all of it is played.
-        referee = Referee(ledger, out or fresh, plugin, submitted.by, serial=serial)
+        referee = Referee(ledger, out or fresh, plugin, submitted.by, serial=serial, force=force)
         control, *replays = referee.replay(submitted)
     if [one.record.entry.version for one in replays] != [submitted.entry.version]:
         raise StageError(f"The plugin is not the one that {path} was played with")
@@ -167,5 +191,5 @@ def verify(
     faults += ["An entry that it met has been replaced; it must be played again"] * (claimed != met)
     confirmed = replace(replay.record, submitted_from=submitted.runs[0].hardware)
     return submissions.publish(
-        ledger, referee.info, control, [replace(replay, record=confirmed)], faults
+        ledger, referee.info, control, [replace(replay, record=confirmed)], faults, force
     )

@@ -5,7 +5,17 @@ import shutil
 import sys
 from pathlib import Path
 
-from arena.cli.options import DEFAULT_OUT, Attacks, Defenses, Int, Out, Plugins, Repeated, Serial
+from arena.cli.options import (
+    DEFAULT_OUT,
+    Attacks,
+    Defenses,
+    Force,
+    Int,
+    Out,
+    Plugins,
+    Repeated,
+    Serial,
+)
 from arena.errors import require
 
 
@@ -25,6 +35,7 @@ def main(
     board: str | None = None,
     dry_run: bool = False,
     out: Out = DEFAULT_OUT,
+    force: Force = False,
 ) -> int:
     """Play a tournament, or resume one.
 
@@ -59,7 +70,7 @@ def main(
         if value is not None:
             settings[key] = value
     choices = Choices(defenses=defense or None, attacks=attack, plugins=plugin, tune=tune)
-    tournament = Tournament(protocol, settings, choices, out)
+    tournament = Tournament(protocol, settings, choices, out, force)
     boards = [board_id(setting) for setting in tournament.plan.settings]
     require(
         board is None or boards == [board],

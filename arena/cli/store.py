@@ -1,20 +1,22 @@
 """`arena store`."""
 
 from arena.cli.options import DEFAULT_OUT, Out
+from arena.errors import require
 
 
 def main(*, prune: bool = False, out: Out = DEFAULT_OUT) -> int:
     """Show the store's size.
 
     Args:
-        prune: Remove what no board needs.
+        prune: Remove what no board or audit needs.
     """
     from rich.filesize import decimal
 
-    from arena.store.output import last_played
+    from arena.store.output import Output
     from arena.store.upkeep import sizes, unneeded
 
-    output = last_played(out).output
+    output = Output.last_used(out)
+    require(output.volume.check_format() > 0, f"There is no store in {output.folder}; see --out")
     spare = unneeded(output)
     if prune:
         for name in spare:

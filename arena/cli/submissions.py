@@ -22,6 +22,7 @@ def publish(
     control: Submission,
     entries: Sequence[Submission],
     faults: Sequence[str],
+    force: bool,
     renew: bool = False,
 ) -> int:
     """The undefended model's record is written if a track lacks it, or to `renew` it."""
@@ -31,7 +32,7 @@ def publish(
     known = {run.track for run in recorded.runs} if recorded else set()
     is_needed = renew or any(run.track not in known for run in control.record.runs)
     submissions = [*[control] * is_needed, *entries]
-    for path in ledger.publish(submissions, info):
+    for path in ledger.publish(submissions, info, force):
         print(f"On the board: {path}")
     for fault in faults:
         notice(f"Renewed. {one_line(fault)}")

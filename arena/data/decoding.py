@@ -60,7 +60,7 @@ def read_listing(
                 notice(remark)
             return labels.on(pixels)
     labels, pixels, remark = _decode(listing, whole, geometry, limit)
-    with replacing(path) as draft:
+    with replacing(path, cache.parent) as draft:
         save_file({seal(labels, pixels): pixels}, draft, {"depth": remark} if remark else None)
     return labels.on(pixels)
 

@@ -24,7 +24,7 @@ from arena.errors import require
 from arena.exporting.frames import Results
 from arena.leaderboards.publishing import Publisher
 from arena.notices import notice
-from arena.store.output import DEFAULT_OUT, Output, Played
+from arena.store.output import DEFAULT_OUT, LAST, Output, Played
 from arena.store.records import BoardInfo
 
 
@@ -53,13 +53,14 @@ class Tournament:
     settings: Mapping[str, Any]
     choices: Choices
     out: str | Path
+    force: bool = False
     variants: list[Variant] = field(init=False)
     output: Output = field(init=False)
     plan: Plan = field(init=False)
 
     def __post_init__(self) -> None:
         self.variants = read_variants(self.source, self.settings, self.choices.plugins)
-        self.output = Output(self.out, self.variants[0].protocol.store)
+        self.output = Output(self.out, self.variants[0].protocol.store, self.force)
         self.output.volume.check_format()
         contests = resolve_variants(self.variants, self.choices, self.output.cache)
         recorded = {
@@ -75,9 +76,10 @@ class Tournament:
             describe(self.source, variant, setting, self.choices, output)
             for variant, setting in zip(self.variants, plan.settings, strict=True)
         ]
+        publisher, tracks = Publisher(output), {contest.track.name for contest in plan.contests}
+        publisher.claim({info.id: tracks for info in infos})
+        output.prepare([LAST])
         self._announce(infos)
-        output.volume.check_format(create=True)
-        publisher = Publisher(output)
         recorders = [
             Recorder(output, info, setting, plan, partial(publisher.log, info))
             for info, setting in zip(infos, plan.settings, strict=True)
@@ -145,12 +147,14 @@ def tournament(
     address: str | None = None,
     serial: bool = False,
     tune: bool = False,
+    force: bool = False,
 ) -> Results:
     """Play a preset or protocol file, as `arena run` does, and return its boards.
 
     Defenses, attacks and scores are SPECs or instances. `data` is a name, a path, a torch Dataset
     or arrays. `settings` maps keys such as "training.epochs" to values, or to lists for a study.
     Bad input raises `InputError` before any training; a failed stage leaves its rows incomplete.
+    Only with `force` may it replace files in `out` that the arena did not write.
     """
     lists: dict[str, Any] = {
         "defenses": defenses,
@@ -166,7 +170,7 @@ def tournament(
     if isinstance(data, str | Path):
         overrides["data.name"], data = str(data), None
     choices = Choices(**lists, data=data, model=model, tune=tune)
-    playing = Tournament(protocol, overrides, choices, out)
+    playing = Tournament(protocol, overrides, choices, out, force)
     summary = playing.play(address, serial)
     notice(str(summary))
     return Results(summary.boards, playing.plan)

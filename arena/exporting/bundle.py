@@ -3,7 +3,7 @@
 import functools
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +19,16 @@ from arena.exporting.programs import program
 from arena.exporting.rebuilding import DefendedModel, rebuild
 from arena.leaderboards.tables.formats import as_csv
 from arena.seeding import stream
-from arena.store.atomic import replacing
 from arena.store.codec import unpack
+from arena.store.folder import Folder
 from arena.store.records import UNDEFENDED
 
 _SIDES = ("model", "client", "server")
+_OF_IMAGES = ("reconstructions.npz", "scores.csv")
 
 
-def export(evidence: Evidence, seed: int, folder: Path) -> Iterator[tuple[str, str | None]]:
-    """Write what can be written. Yields each file's name, and why it is missing if it is."""
+def export(evidence: Evidence, seed: int, folder: Folder) -> dict[str, str | None]:
+    """Write what can be written. Returns each file's name, and why it is missing if it is."""
     evidence.match(seed)
     model = functools.cache(lambda: rebuild(evidence, seed))
     writers: dict[str, Callable[[], bytes]] = {
@@ -38,19 +39,18 @@ def export(evidence: Evidence, seed: int, folder: Path) -> Iterator[tuple[str, s
         "protocol.toml": lambda: _protocol(evidence).encode(),
         "row.json": lambda: json.dumps(_record(evidence, seed), indent=2).encode(),
     }
-    for name, writer in writers.items():
+    wanted = [name for name in writers if evidence.has_images or name not in _OF_IMAGES]
+    folder.claim(wanted)
+    files, reasons = {}, dict[str, str | None].fromkeys(wanted)
+    for name in wanted:
         try:
             with stream("export"):
-                content = writer()
+                files[name] = writers[name]()
         except (InputError, StageError) as error:
-            (folder / name).unlink(
-                missing_ok=True
-            )  # An earlier export's would pass for this one's.
-            yield name, str(error)
-        else:
-            with replacing(folder / name) as draft:
-                draft.write_bytes(content)
-            yield name, None
+            reasons[name] = str(error)
+    # What is left of an earlier export would pass for this one's.
+    folder.write(files, replacing=list(writers))
+    return reasons
 
 
 def _program(build: Callable[[], DefendedModel], side: str) -> bytes:

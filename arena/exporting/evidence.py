@@ -69,11 +69,16 @@ class Evidence:
         raise self.missing("the attacked images and their reconstructions")
 
     @property
+    def has_images(self) -> bool:
+        """Whether its track reconstructs single images."""
+        return "mse" in self.board.sheet.by_name
+
+    @property
     def _matches(self) -> Sequence[Match]:
         name, sheet = self.standing.name, self.board.sheet
         require(bool(self.row["rank"]), f"{name} is {self.row['status']}: {self.row['reason']}")
         require(
-            "mse" in sheet.by_name,
+            self.has_images,
             f"The {sheet.name} track reconstructs no single image; its pictures are in the report",
         )
         return self.standing.result.matches

@@ -4,7 +4,7 @@ import re
 
 from arena.store.atomic import DRAFT_SUFFIX
 
-_KEY, _BOARD = "[0-9a-f]{24}", "boards/[0-9a-f]{12}"
+_KEY, _BOARD = "[0-9a-f]{24}", "(boards|audits)/[0-9a-f]{12}"
 _OURS = re.compile(
     rf"""
     stages/{_KEY}\.(json|diverged\.json|[0-9a-f]{{16}}\.safetensors)

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from arena.errors import InputError, require, unknown
-from arena.notices import examples, notice
+from arena.notices import examples, notice, without_passwords
+from arena.store.atomic import make_private, private_mode, protect
 from arena.store.boards import Boards
 from arena.store.cache import StageCache
+from arena.store.folder import Folder
 from arena.store.records import BoardInfo
 from arena.store.roster import Roster
 from arena.store.volume import Volume
 
 DEFAULT_OUT = "arena-out"
-_LAST = "last.json"
+LAST, _STORE, _CACHE = "last.json", "store", "cache"
 
 
 def _absolute(typed: str | Path) -> Path:
@@ -23,13 +25,33 @@ def _absolute(typed: str | Path) -> Path:
 
 
 class Output:
-    def __init__(self, folder: str | Path, store: str | None = None) -> None:
+    def __init__(self, folder: str | Path, store: str | None = None, force: bool = False) -> None:
         self.folder = _absolute(folder)
         require(not self.folder.is_file(), f"The output folder {self.folder} is a file")
         self.store = store if store is None or "://" in store else str(_absolute(store))
-        self.volume = Volume(self.store or self.folder / "store")
+        self.volume = Volume(self.store or self.folder / _STORE)
         self.boards, self.results = Boards(self.volume), StageCache(self.volume)
-        self.cache = self.folder / "cache"
+        self.audits, self.cache = Boards(self.volume, "audits"), self.folder / _CACHE
+        self.files = Folder(self.folder, force, known=[_STORE, _CACHE])
+
+    @classmethod
+    def last_used(cls, folder: str | Path, force: bool = False) -> "Output":
+        """With the store that the folder's last run had."""
+        last = Volume(_absolute(folder)).read_json(LAST)
+        output = cls(folder, last and last["store"], force)
+        output.volume.check_format()
+        return output
+
+    def prepare(self, reserved: Sequence[str] = ()) -> None:
+        """Make the folder and the store, both private. `reserved` files will change in place."""
+        self.volume.claim(self.files.force)
+        self.files.reserve(reserved)
+        mode = private_mode(self.folder)
+        if self.store is None:
+            make_private(self.folder / _STORE, mode)
+        if self.cache.is_dir():
+            protect(self.cache, [f"{'[0-9a-f]' * 24}.safetensors"], mode)
+        self.volume.prepare()
 
     @property
     def arguments(self) -> list[str]:
@@ -37,8 +59,9 @@ class Output:
         return [] if self.folder == Path(DEFAULT_OUT).absolute() else ["--out", str(self.folder)]
 
     def remember(self, boards: Sequence[str]) -> None:
-        last = {"board": boards[-1], "study": list(boards), "store": self.store}
-        Volume(self.folder).write_json(_LAST, last)
+        store = self.store and without_passwords(self.store)
+        last = {"board": boards[-1], "study": list(boards), "store": store}
+        Volume(self.folder).write_json(LAST, last)
 
 
 @dataclass(frozen=True)
@@ -62,19 +85,16 @@ class Played:
         return [self if one.id == self.info.id else self.read(self.output, one) for one in infos]
 
 
-def last_played(folder: str | Path, board: str | None = None) -> Played:
+def last_played(folder: str | Path, board: str | None = None, force: bool = False) -> Played:
     """The protocol that was last run with this output folder, or the board with this id."""
-    output = Output(folder)
-    last = Volume(output.folder).read_json(_LAST)
-    if last:
-        output = Output(folder, last["store"])
-    elif (output.folder / _LAST).exists():
+    output = Output.last_used(folder, force)
+    last = Volume(output.folder).read_json(LAST)
+    if not last and (output.folder / LAST).exists():
         notice(
-            f"{output.folder / _LAST} is damaged, so the last run's board and store are unknown. "
+            f"{output.folder / LAST} is damaged, so the last run's board and store are unknown. "
             f"Looking in {output.volume}, which may hold only older boards. Repeating the last "
             "arena run mends this"
         )
-    output.volume.check_format()
     known = output.boards.ids() if board or not last else [last["board"]]
     if board and board not in known:
         raise unknown("board", board, known)
@@ -87,10 +107,10 @@ def last_played(folder: str | Path, board: str | None = None) -> Played:
     return Played.read(output, max(infos, key=lambda info: info.played))
 
 
-def last_run(folder: str | Path, board: str | None = None) -> list[Played]:
+def last_run(folder: str | Path, board: str | None = None, force: bool = False) -> list[Played]:
     """As `last_played`, but with every board of a study."""
-    played = last_played(folder, board)
-    last = Volume(played.output.folder).read_json(_LAST) if board is None else None
+    played = last_played(folder, board, force)
+    last = Volume(played.output.folder).read_json(LAST) if board is None else None
     others = [one for one in (last or {}).get("study", []) if one != played.info.id]
     infos = filter(None, map(played.output.boards.info, others))
     return [*(Played.read(played.output, info) for info in infos), played]

@@ -57,6 +57,11 @@ class Figure:
     title: str = ""
     caption: str = ""
 
+    @property
+    def is_real(self) -> bool:
+        """Whether it shows nothing but private originals."""
+        return all(name.endswith("originals") for name in self.pictures)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Gallery:

@@ -9,8 +9,8 @@ from arena.notices import examples
 from arena.store.atomic import DRAFT_SUFFIX
 from arena.store.output import Output, Played
 from arena.store.records import UNDEFENDED, Role
+from arena.store.volume import FOLDERS
 
-FOLDERS = ("stages", "checkpoints", "boards")
 # A running tournament may be about to use a younger file that no record names yet.
 ORPHAN_SECONDS = 3600
 
@@ -29,7 +29,7 @@ def drop(boards: Sequence[Played], defenses: Sequence[str], attacks: Sequence[st
         last = max((match.played for match in roster.records.values()), default=0.0)
         named = [e for role in wanted for e in roster.listed(role) if e.label in wanted[role]]
         dropped = [replace(entry, mark="dropped", dropped_until=last) for entry in named]
-        played.output.volume.check_format(create=True)
+        played.output.volume.prepare()
         played.output.boards.write_entries(played.info.id, roster, dropped)
         count += sum(
             roster.label(match.defense) in defenses or roster.label(match.attack) in attacks
@@ -43,13 +43,14 @@ def sizes(output: Output) -> dict[str, int]:
 
 
 def unneeded(output: Output) -> dict[str, int]:
-    """The files that no board needs, with their sizes."""
+    """The files that no board or audit needs, with their sizes."""
     # Listed first: a run that starts meanwhile records its matches before it writes a stage.
     files = {name: f for folder in FOLDERS for name, f in output.volume.listing(folder).items()}
     needed: set[str] = set()
-    for board in output.boards.ids():
-        roster, damaged = output.boards.roster(board)
-        require(not damaged, f"Rerun their tournament, or delete them, first: {examples(damaged)}")
+    for roster, damaged in (
+        kept.roster(b) for kept in (output.boards, output.audits) for b in kept.ids()
+    ):
+        require(not damaged, f"Play these again, or delete them, first: {examples(damaged)}")
         needed |= roster.needed_stages()
     published = {
         output.results.names(key, receipt)[1]
@@ -64,7 +65,9 @@ def unneeded(output: Output) -> dict[str, int]:
             unused = old
         else:
             orphan = old and name.endswith(".safetensors") and name not in published
-            unused = folder != "boards" and (rest.split(".")[0] not in needed or orphan)
+            unused = folder in ("stages", "checkpoints") and (
+                rest.split(".")[0] not in needed or orphan
+            )
         if unused:
             spare[name] = file.size
     return spare

@@ -1,19 +1,20 @@
 """The store's files: a folder or an S3-style URI, written atomically and checked when read."""
 
-import errno
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from arena.errors import InputError, StageError
+from arena.errors import InputError, StageError, require
 from arena.hashing import digest
 from arena.notices import without_passwords
-from arena.store.atomic import ReadOnly, replacing
+from arena.store.atomic import Unwritable, private_mode, protect, replacing
+from arena.store.folder import in_the_way
 from arena.store.names import is_ours
 
 FORMAT = 2
+FOLDERS = ("stages", "checkpoints", "boards", "audits")
 _MARKER = "format.json"
 
 
@@ -39,6 +40,7 @@ class Volume:
                     without_passwords(f"Cannot open the store {self}: {error}")
                 ) from error
             self.is_local = isinstance(self._fs, fs.LocalFileSystem)
+        require(not (self.is_local and Path(self._root).is_file()), f"The store {self} is a file")
 
     @property
     def portable_location(self) -> str:
@@ -52,14 +54,9 @@ class Volume:
     def _explained(self, verb: str) -> Iterator[None]:
         try:
             yield
+        except Unwritable as error:
+            raise StoreError(str(error)) from error
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise StoreError(
-                    f"The disk that holds {self} is full. Make room (arena store --prune may "
-                    "help) and run the same command again"
-                ) from error
-            if isinstance(error, ReadOnly):
-                raise StoreError(str(error)) from error
             raise StoreError(f"Cannot {verb} the store {self}: {error}") from error
 
     def read(self, name: str) -> bytes | None:
@@ -74,7 +71,7 @@ class Volume:
     def write(self, name: str, content: bytes) -> None:
         with self._explained("write to"):
             if self.is_local:
-                with replacing(Path(self._root, name)) as draft:
+                with replacing(Path(self._root, name), Path(self._root)) as draft:
                     draft.write_bytes(content)
             else:  # An object appears only once its upload is complete.
                 with self._fs.open_output_stream(f"{self._root}/{name}") as file:
@@ -113,14 +110,26 @@ class Volume:
         envelope = {"format": FORMAT, "checksum": digest(FORMAT, value), "value": value}
         self.write(name, json.dumps(envelope).encode())
 
-    def check_format(self, create: bool = False) -> None:
-        """With `create`, mark the store as ours, so that an older arena leaves it alone."""
+    def check_format(self) -> int:
         version = 0  # Each record repeats its format, so a damaged marker is no matter.
         with suppress(ValueError, KeyError, TypeError):
             version = int(json.loads(self.read(_MARKER) or b"")["format"])
         self._require_known(version)
-        if create and version < FORMAT:
+        return version
+
+    def claim(self, force: bool) -> None:
+        """Refuse a folder in which a user's own file has the marker's name."""
+        is_store = self.check_format() or any(map(self.listing, FOLDERS))
+        if not (force or is_store or self.read(_MARKER) is None):
+            raise in_the_way([f"{self}/{_MARKER}"])
+
+    def prepare(self) -> None:
+        """Hide the store from other users, and mark it, so that an older arena leaves it alone."""
+        if self.check_format() < FORMAT:
             self.write(_MARKER, json.dumps({"format": FORMAT}).encode())
+        if self.is_local:
+            with self._explained("write to"):
+                protect(Path(self._root), [*FOLDERS, _MARKER], private_mode(Path(self._root)))
 
     def _require_known(self, version: int) -> None:
         if version > FORMAT:

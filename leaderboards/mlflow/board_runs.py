@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,13 +11,13 @@ from arena.hashing import digest
 from arena.leaderboards.mlflow import saved_views
 from arena.leaderboards.mlflow.match_runs import MatchRuns, magnified, mlflow_key
 from arena.leaderboards.pages.pictures import thumbnail
-from arena.leaderboards.pages.report import REPORT
-from arena.leaderboards.pages.shelf import write_files
+from arena.leaderboards.pages.report import REPORT, Report
 from arena.leaderboards.tables import explaining, wording
 from arena.leaderboards.tables.formats import markdown_text
 from arena.ranking.boards import Board
 from arena.ranking.rows import Row
 from arena.ranking.standings import Standing
+from arena.store.folder import PRIVATE_PICTURES
 from arena.store.records import UNDEFENDED
 from arena.store.sheets import Sheet
 
@@ -63,9 +63,7 @@ class BoardRuns:
         """Relative to the server."""
         return saved_views.link(self.experiment, _VIEW)
 
-    def sync(
-        self, edition: str, report: Callable[[], dict[str, bytes]], tracks: Sequence["BoardRuns"]
-    ) -> None:
+    def sync(self, report: Report, tracks: Sequence["BoardRuns"]) -> None:
         sheet, created = self.board.sheet, self.experiment.creation_time
         wanted = {
             s.entry.version: (s.name, _metrics(row, sheet).keys(), created - _age(s, row))
@@ -90,9 +88,9 @@ class BoardRuns:
         for standing, row in zip(self.board.standings, self.board.rows, strict=True):
             self._write_row(runs[standing.entry.version], standing, row, report_link)
         is_there = REPORT in self.matches.artifacts(holder)
-        if holder.data.tags.get("arena.report") != edition or not is_there:
-            self._write_report(holder.info.run_id, report())
-            self.client.set_tag(holder.info.run_id, "arena.report", edition)
+        if holder.data.tags.get("arena.report") != report.edition or not is_there:
+            self._write_report(holder.info.run_id, report)
+            self.client.set_tag(holder.info.run_id, "arena.report", report.edition)
         self._describe(report_link, tracks)
 
     def _write_row(self, run: Any, standing: Standing, row: Row, report_link: str) -> None:
@@ -171,9 +169,12 @@ class BoardRuns:
             ),
         )
 
-    def _write_report(self, run_id: str, files: dict[str, bytes]) -> None:
+    def _write_report(self, run_id: str, report: Report) -> None:
         with TemporaryDirectory() as folder:
-            write_files(files, Path(folder))
+            for name, content in report.files().items():
+                if not name.startswith(PRIVATE_PICTURES):
+                    Path(folder, name).parent.mkdir(exist_ok=True)
+                    Path(folder, name).write_bytes(content)
             self.client.log_artifacts(run_id, folder)
 
     def _describe(self, report_link: str, tracks: Sequence["BoardRuns"]) -> None:

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from arena.notices import notice
+from arena.store.atomic import private_mode, protect
 
 DATABASE, ARTIFACTS = "mlflow.db", "mlflow-artifacts"
+LOCK, SERVER_LOG = "mlflow.lock", "mlflow-server.log"
 WAIT_SECONDS = 60
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
@@ -60,7 +62,7 @@ def _is_sound(file: Path) -> bool:
 
 def _set_aside(folder: Path) -> None:
     aside = folder / f"mlflow-damaged-{uuid.uuid4().hex[:8]}"
-    aside.mkdir()
+    protect(aside, ["*"], private_mode(folder))
     # With its journal, which SQLite would otherwise apply to the new one.
     for path in (folder / ARTIFACTS, *folder.glob(f"{DATABASE}-*"), folder / DATABASE):
         if path.exists():

@@ -12,11 +12,14 @@ from typing import Any
 from arena.leaderboards.mlflow.database import (
     ARTIFACTS,
     DATABASE,
+    LOCK,
+    SERVER_LOG,
     WAIT_SECONDS,
     open_database,
     uri_of,
 )
 from arena.offline import silence_mlflow
+from arena.store.atomic import private_mode, protect, restrict
 
 _EXPERIMENT_TAG = "arena.experiment"
 
@@ -37,6 +40,11 @@ class Tracking:
     def artifacts(self) -> Path:
         return self.folder / ARTIFACTS
 
+    @property
+    def files(self) -> list[str]:
+        """What it keeps in the output folder."""
+        return [LOCK, SERVER_LOG, *[DATABASE, ARTIFACTS] * (self.named_uri is None)]
+
     @cached_property
     def client(self) -> Any:
         silence_mlflow()
@@ -50,6 +58,9 @@ class Tracking:
         if self.named_uri:
             return MlflowClient(self.named_uri)
         client, self.was_set_aside = open_database(self.folder)
+        protect(self.artifacts, ["*"], mode := private_mode(self.folder))
+        for name in self.files:
+            restrict(self.folder / name, mode)
         self._follow_move()
         return client
 

@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 
+from arena.notices import without_paths
 from arena.ranking.statistics import spread
 
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#8C6D31")
@@ -69,7 +70,9 @@ def saved(figure: Figure, kind: str) -> bytes:
 
 def wrapped(name: str, width: int) -> str:
     """In three lines at most. A SPEC breaks between its parts, where it has no spaces."""
-    spaced = textwrap.fill(re.sub(r"(?<=[+(])(?=\w)", "\0 ", name), width, max_lines=3)
+    spaced = textwrap.fill(
+        re.sub(r"(?<=[+(])(?=\w)", "\0 ", without_paths(name)), width, max_lines=3
+    )
     return spaced.replace("\0 ", "").replace("\0", "")
 
 

@@ -1,6 +1,5 @@
 """Reading a match's pictures from the store, and laying them out."""
 
-import base64
 import io
 from collections.abc import Sequence
 
@@ -62,15 +61,13 @@ def thumbnail(match: Match, results: StageCache, sheet: Sheet) -> Image.Image | 
     return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
 
 
-def data_uri(content: bytes, media_type: str) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
-
-
 def as_png(rows: Sequence[np.ndarray] | np.ndarray, real: np.ndarray | None = None) -> bytes:
     buffer = io.BytesIO()
     mosaic(rows, real).save(buffer, "PNG")
     return buffer.getvalue()
 
 
-def png_uri(rows: Sequence[np.ndarray] | np.ndarray, real: np.ndarray | None = None) -> str:
-    return data_uri(as_png(rows, real), "image/png")
+def stored_picture(results: StageCache | None, match: Match, names: Sequence[str]) -> bytes | None:
+    pictures = pictures_of(match, results) if results else {}
+    rows = arranged(pictures, names)
+    return None if rows is None else as_png(rows, real_places(pictures, names))

@@ -1,27 +1,78 @@
-"""Rendering self-contained HTML pages. Every value is escaped."""
+"""Rendering a page that may be mailed: every value is escaped, and nothing private is in it."""
 
+import base64
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
+from arena.hashing import checksum
+from arena.notices import without_paths
+from arena.store.folder import PRIVATE_PICTURES, Files
+
 TEMPLATES = Path(__file__).parent / "templates"
 
 
+def data_uri(content: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+def pictures_beside(page: str) -> str:
+    """The folder that holds a page's private pictures."""
+    return f"{PRIVATE_PICTURES}/{Path(page).stem}"
+
+
+@dataclass
+class Page:
+    """A page in the making, and the files that it links to."""
+
+    name: str
+    shares_pictures: bool = False
+    downloads: str | None = ""
+    """The folder of its tables and figures, seen from the page. With None, it carries them."""
+    files: Files = field(default_factory=dict)
+
+    def offer(self, name: str, content: bytes, is_picture: bool = False) -> str:
+        """The link to a download."""
+        if is_picture and not self.shares_pictures:
+            return self._link(f"{pictures_beside(self.name)}/{Path(name).name}", content)
+        link = self._link(f"{self.downloads or ''}{name}", content)
+        return data_uri(content, "application/octet-stream") if self.downloads is None else link
+
+    def picture(self, png: bytes) -> str:
+        """The source of an image that shows the user's data."""
+        if self.shares_pictures:
+            return data_uri(png, "image/png")
+        return self.offer(f"{checksum(png)[:16]}.png", png, is_picture=True)
+
+    def _link(self, name: str, content: bytes) -> str:
+        self.files[name] = content
+        return quote(name)
+
+    def render(self, template: str, **values: Any) -> Files:
+        environment = Environment(
+            loader=FileSystemLoader(TEMPLATES),
+            autoescape=True,
+            undefined=StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            finalize=_shareable,
+        )
+        environment.filters["breakable"] = _breakable
+        html = environment.get_template(template).render(page=self, **values)
+        return self.files | {self.name: html.encode()}
+
+
+def _shareable(value: Any) -> Any:
+    is_text = isinstance(value, str) and not isinstance(value, Markup)
+    return without_paths(value) if is_text and not value.startswith("data:") else value
+
+
 def _breakable(name: str) -> Markup:
-    """So that a SPEC wraps between its parts, and not within a word."""
-    return Markup("<wbr>").join(re.split(r"(?<=\w\()(?=\w+=)|(?<=[\w)]\+)(?=[^\W\d])", name))
-
-
-def render(template: str, **values: Any) -> str:
-    environment = Environment(
-        loader=FileSystemLoader(TEMPLATES),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["breakable"] = _breakable
-    return environment.get_template(template).render(**values)
+    """A SPEC then wraps between its parts, and not within a word."""
+    parts = re.split(r"(?<=\w\()(?=\w+=)|(?<=[\w)]\+)(?=[^\W\d])", without_paths(name))
+    return Markup("<wbr>").join(parts)

@@ -11,6 +11,7 @@ from matplotlib.ticker import PercentFormatter
 
 from arena.leaderboards.pages import drawing
 from arena.leaderboards.pages.drawing import CONTROL_STYLE, GREY, MAX_LEGEND, Legend
+from arena.notices import without_paths
 from arena.ranking.boards import Board
 from arena.ranking.studies import described, differences, series, spelt
 from arena.store.records import UNDEFENDED
@@ -76,7 +77,7 @@ def _draw(
     if guesses and None not in guesses.values():
         (line,) = axes.plot(list(guesses), list(guesses.values()), color=GREY, ls="-.", lw=1)
         legend.append((line, "no information"))
-    axes.set_xticks(range(len(values)), [spelt(value)[-24:] for value in values])
+    axes.set_xticks(range(len(values)), [without_paths(spelt(value))[-24:] for value in values])
     axes.set(xlabel=key, ylabel=sheet.axis)
     if sheet.ranking.digits is None:
         axes.yaxis.set_major_formatter(PercentFormatter(1))

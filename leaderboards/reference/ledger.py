@@ -3,6 +3,7 @@
 import json
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,6 @@ from pydantic import ConfigDict, TypeAdapter, with_config
 
 from arena.engine.protocol.loading import load_protocol, preset_names
 from arena.errors import InputError, require, unknown
-from arena.leaderboards.pages.shelf import write_files
 from arena.leaderboards.reference.records import (
     Record,
     Run,
@@ -22,6 +22,7 @@ from arena.leaderboards.reference.records import (
     read_record,
 )
 from arena.ranking.boards import Board, rank_all
+from arena.store.folder import Folder
 from arena.store.records import UNDEFENDED, BoardInfo, Match, info_from
 from arena.store.roster import Roster
 
@@ -51,11 +52,12 @@ class Submission:
     record: Record
     files: Mapping[str, bytes]
 
-    def write(self, folder: Path) -> Path:
+    def write(self, folder: Folder) -> Path:
         """It keeps the runs of a record that is there already, unless it has played them again."""
-        path = folder / self.record.file
-        record = self.record.joined(read_record(path)) if path.exists() else self.record
-        write_files({**self.files, path.name: as_bytes(record)}, folder)
+        path, record = folder.path / self.record.file, self.record
+        with suppress(InputError):
+            record = record.joined(read_record(path))
+        folder.write({**self.files, path.name: as_bytes(record)})
         return path
 
 
@@ -138,11 +140,20 @@ class Ledger:
             for opponent in standing.series
         }
 
-    def publish(self, submissions: Sequence[Submission], info: BoardInfo) -> list[Path]:
+    def writable(self, info: BoardInfo | None, force: bool) -> Folder:
+        """Its folder. What its records name is the arena's, even if it came through git."""
+        known = [INFO, *(path.name for path in self.folder.glob("control.*.png"))]
+        for record in self.records:
+            known += filter(None, [record.file, record.source, *(r.picture for r in record.runs)])
+        return Folder(self.folder, force, not (info and info.pictures_may_leave), known)
+
+    def publish(
+        self, submissions: Sequence[Submission], info: BoardInfo, force: bool
+    ) -> list[Path]:
         local: dict[str, Any] = {"arguments": [], "plugins": [], "plugin_files": [], "versions": {}}
-        nowhere = replace(info, folder="", played=0.0, **local)
-        write_files({INFO: f"{as_text(asdict(nowhere))}\n".encode()}, self.folder)
-        return [one.write(self.folder) for one in submissions]
+        nowhere, folder = replace(info, folder="", played=0.0, **local), self.writable(info, force)
+        folder.write({INFO: f"{as_text(asdict(nowhere))}\n".encode()})
+        return [one.write(folder) for one in submissions]
 
     @cached_property
     def boards(self) -> list[Board]:

@@ -87,6 +87,10 @@ class Record:
         return replace(self, runs=list(runs.values()), opponents=kept)
 
 
+RECORD_FILES = [f"*-{'[0-9a-f]' * 6}.{ending}" for ending in ("json", "py", "*.png")]
+"""The patterns of a record's file and of those that it names."""
+
+
 def stem_of(entry: Entry) -> str:
     """The same for every version under one label, so a new record takes the old one's place."""
     family = re.sub(r"[^\w+]+", "_", entry.family, flags=re.ASCII).lstrip("+")[:60]

@@ -1,14 +1,14 @@
 """The reference boards as static pages, which need no server."""
 
-from collections.abc import Iterator, Sequence
+import glob
+from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from arena.hashing import digest
-from arena.leaderboards.pages.galleries import pictured
-from arena.leaderboards.pages.pictures import data_uri
-from arena.leaderboards.pages.render import render
-from arena.leaderboards.pages.report import Files, section_of
+from arena.leaderboards.pages.render import Page, pictures_beside
+from arena.leaderboards.pages.sections import board_section
 from arena.leaderboards.reference.ledger import MAINTAINERS, Ledger
 from arena.leaderboards.reference.records import Record, as_bytes
 from arena.leaderboards.tables import explaining, wording
@@ -16,6 +16,9 @@ from arena.leaderboards.tables.listing import Listing
 from arena.leaderboards.tables.threats import threat_table
 from arena.notices import examples
 from arena.ranking.boards import Board
+from arena.store.folder import Files
+from arena.store.records import Match
+from arena.store.sheets import Sheet
 
 INDEX = "index.html"
 
@@ -48,18 +51,12 @@ def table_of(ledger: Ledger, board: Board, columns: Sequence[str] = ()) -> wordi
     return table
 
 
-def _pictures(ledger: Ledger, board: Board) -> Iterator[dict[str, Any]]:
-    sheet = board.sheet
-    named = [
-        (figure.title, figure.caption, control_picture(sheet.name, number))
-        for gallery in sheet.galleries[:1]
-        for number, figure in enumerate(gallery.once)
-    ]
-    for title, caption, match in pictured(board):
-        named.append((title, caption, ledger.results[match.slot].run.picture or ""))
-    for title, caption, name in named:
-        if content := ledger.file(name):
-            yield {"title": title, "caption": caption, "source": data_uri(content, "image/png")}
+def _picture(ledger: Ledger, sheet: Sheet, match: Match, names: Sequence[str]) -> bytes | None:
+    """Records keep only the first gallery."""
+    first = sheet.galleries[0]
+    files = {tuple(f.pictures): control_picture(sheet.name, n) for n, f in enumerate(first.once)}
+    files[tuple(first.each)] = ledger.results[match.slot].run.picture or ""
+    return ledger.file(files.get(tuple(names), ""))
 
 
 def _threats(ledger: Ledger) -> wording.Table | None:
@@ -90,34 +87,35 @@ def _provenance(record: Record) -> dict[str, Any]:
     }
 
 
-def _page(ledger: Ledger, links: dict[str, Ledger]) -> tuple[bytes, Files]:
-    files: Files = {f"records/{record.file}": as_bytes(record) for record in ledger.records}
-    for source in filter(None, (record.source for record in ledger.records)):
-        files[f"records/{source}"] = ledger.file(source) or b""
-    sections = []
-    for board in ledger.boards:
-        section, own = section_of(board, Listing([board]), {}, folder=f"{ledger.name}/")
-        files |= own
-        table, pictures = table_of(ledger, board), list(_pictures(ledger, board))
-        sections.append(section | {"table": table, "pictures": pictures})
-    page = render(
+def _page(name: str, ledger: Ledger, links: dict[str, Ledger]) -> Files:
+    page = Page(name, bool(ledger.info and ledger.info.pictures_may_leave), f"{ledger.name}/")
+    for record in ledger.records:
+        page.offer(f"records/{record.file}", as_bytes(record))
+        if record.source:
+            page.offer(f"records/{record.source}", ledger.file(record.source) or b"")
+    return page.render(
         "reference.html",
         ledger=ledger,
         links=links,
-        sections=sections,
+        sections=[
+            board_section(page, Listing([board]), partial(_picture, ledger, board.sheet))
+            | {"table": table_of(ledger, board)}
+            for board in ledger.boards
+        ],
         threats=_threats(ledger),
         records=list(map(_provenance, ledger.records)),
         citation=_citation(ledger) if ledger.records else None,
         settings=explaining.settings(ledger.boards) if ledger.boards else [],
     )
-    return page.encode(), {f"{ledger.name}/{name}": content for name, content in files.items()}
 
 
 def build_site(ledgers: Sequence[Ledger]) -> Files:
     """The first board is the front page."""
     pages = {INDEX if one is ledgers[0] else f"{one.name}.html": one for one in ledgers}
-    files: Files = {}
-    for name, ledger in pages.items():
-        page, own = _page(ledger, pages)
-        files |= own | {name: page}
-    return files
+    return {n: file for name, one in pages.items() for n, file in _page(name, one, pages).items()}
+
+
+def site_patterns(name: str) -> list[str]:
+    """What the site of this one board may write."""
+    own = [f"{glob.escape(name)}/{folder}/*" for folder in ("plots", "tables", "records")]
+    return [INDEX, f"{pictures_beside(INDEX)}/*", *own]

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from arena.leaderboards.tables import wording
-from arena.notices import examples
+from arena.notices import examples, without_paths
 from arena.ranking.boards import Board
 from arena.ranking.commands import FROM_PYTHON, run_command
 from arena.ranking.rows import Row
@@ -122,4 +122,7 @@ def reproduction(boards: Sequence[Board]) -> tuple[list[str], list[str]]:
             f"Left out, as unranked or passed from Python as objects: {examples(list(left_out))}."
         )
     guard = ["--board", boards[0].info.id]  # With it, they refuse to play any other board.
-    return [shlex.join([*words, *guard]) for words in commands if words], remarks
+    typed = (shlex.join([*words, *guard]) for words in commands if words)
+    lines = [without_paths(line, boards[0].info.folder) for line in typed]
+    remarks += ["… stands for a folder that this page does not name."] * ("…/" in "".join(lines))
+    return lines, remarks

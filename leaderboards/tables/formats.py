@@ -65,7 +65,7 @@ def as_json(rows: Sequence[dict[str, Any]]) -> str:
 
 def as_csv(rows: Sequence[dict[str, Any]]) -> str:
     def cell(value: Any) -> Any:
-        text = " ".join(value) if isinstance(value, list) else value
+        text = " ".join(map(str, value)) if isinstance(value, list) else value
         text = json.dumps(text, ensure_ascii=False) if isinstance(text, dict) else text
         if not isinstance(text, str):
             return text

@@ -1,0 +1,1 @@
+"""All that the arena knows of what earlier releases wrote."""
