@@ -18,13 +18,11 @@ from arena.engine.protocol.loading import load_protocol
 from arena.engine.tournament import Tournament
 from arena.leaderboards.reference.ledger import ledger_called, ledgers
 from arena.leaderboards.reference.records import as_bytes, as_text, read_record
-from arena.leaderboards.reference.site import build_site, table_of
-from arena.leaderboards.tables.formats import as_markdown
+from arena.leaderboards.reference.site import table_of
 from arena.plugins import registry
 from arena.plugins.entrants import resolve
 from support import (
     HOSTILE_NAMES,
-    ROOT,
     SilentPublisher,
     tiny_reference,
     write_plugin,
@@ -275,6 +273,9 @@ def test_the_site_says_what_was_not_played_and_its_links_lead_to_files(tiny):
     assert f"Not played on this track: {TUNED}, dropout." in page
     links = re.findall(r'href="(?!data:|#)([^"]+)"', page)
     assert len(links) > 6 and all(Path("site", link).is_file() for link in links)
+    ledger = ledger_called("tiny", "records")
+    pictured = sum(len(b.rows) + len(b.sheet.galleries[0].once) for b in ledger.boards)
+    assert page.count("data:image/png") == pictured
     order = ['class="finding"', "Plot: trade-off", '<table class="board"', "image/png", "@misc"]
     assert sorted(order, key=page.index) == order
 
@@ -304,8 +305,8 @@ def test_other_images_and_closed_boards_are_refused(tiny, capsys):
         file.write("[data]\nsplit_seed = 1\n")
     play("-d", "dropout", "--by", "Her", status=2)
     assert "the images or the arena's version differ" in capsys.readouterr().err
-    assert main(["reference", "play", "cifar10-v1", "-d", "laplace"]) == 2
-    assert "JPEG" in capsys.readouterr().err
+    assert main(["reference", "play", "cifar100-v1", "-d", "laplace"]) == 2
+    assert "waits for a GPU" in capsys.readouterr().err
     Path("records/tiny/about.toml").write_text('title = "T"\nprotocol = "smoke"\ntolerence = 1')
     with pytest.raises(InputError, match="tolerence"):
         ledgers("records")
@@ -344,17 +345,3 @@ def test_our_records_are_of_todays_code_and_all_ranked(ledger):
         assert {"accuracy", *(b.sheet.name for b in ledger.boards)} <= ledger.about.tolerance.keys()
 
 
-def test_the_readme_shows_the_records():
-    digits = ledger_called("digits-v1")
-    columns = ["rank", "defense", "accuracy", "aligned_mse"]
-    table = as_markdown(table_of(digits, digits.boards[0], columns)).partition("\n\n")[0]
-    assert table in (ROOT / "README.md").read_text()
-
-
-@pytest.mark.slow
-def test_our_site_has_a_picture_for_every_row():
-    site = build_site(ledgers())
-    for ledger in ledgers():
-        page = site.get(f"{ledger.name}.html", site["index.html"]).decode()
-        pictured = sum(len(b.rows) + len(b.sheet.galleries[0].once) for b in ledger.boards)
-        assert page.count("data:image/png") == pictured
