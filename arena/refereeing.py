@@ -14,13 +14,14 @@ import torch
 
 from arena.api.attack import Attack
 from arena.api.defense import Defense
-from arena.engine.planning.resolution import Choices, board_id
+from arena.engine.planning.board_ids import board_id
+from arena.engine.planning.resolution import Choices
 from arena.engine.protocol.studies import read_variants
 from arena.engine.tournament import Tournament
 from arena.errors import StageError, require, unknown
 from arena.leaderboards.pages.pictures import stored_picture
 from arena.leaderboards.reference.ledger import MAINTAINERS, Ledger, Submission
-from arena.leaderboards.reference.records import Record, Run, leakage_of, packed, stem_of
+from arena.leaderboards.reference.records import Record, Run, leakage_of, portable, stem_of
 from arena.leaderboards.reference.site import control_picture
 from arena.notices import without_paths
 from arena.plugins import registry
@@ -121,9 +122,10 @@ class Referee:
                 raise unknown(f"entry on the {track} track:", label, runs)
         targets = [runs[label] for label in dict.fromkeys([UNDEFENDED, *(labels or runs)])]
         settled = {
-            (run.defense, seed): search
+            (run.defense, match.seed): match.search
             for _, run in targets
-            for seed, search in enumerate(run.searches)
+            for match in run.matches
+            if match.search
         }
         by_source: dict[str | None, list[str]] = {}
         for record, _ in targets:
@@ -225,21 +227,19 @@ class Referee:
         machines = [receipt.machine for receipt in receipts if receipt]
         gpus = sorted({machine["device"] for machine in machines} - {"cpu"})
         return Run(
-            track=bout.matches[0].track,
-            defense=bout.defense.version,
             command=without_paths(shlex.join([*(words or []), "--board", info.id])),
             hardware=", ".join(gpus) or _processor(),
             versions={name: machines[0][name] for name in ("arena", "python", "torch")},
             date=datetime.date.today().isoformat(),
             picture=picture,
             as_undefended=_met_undefended(bout),
-            **packed(bout.matches),
+            matches=[portable(m) for m in sorted(bout.matches, key=lambda m: (m.seed, m.attack))],
         )
 
 
 def _is_built_in(entry: Entry) -> bool:
     ours: dict[str, type] = registry.built_in(Attack if entry.role == "attack" else Defense)
-    return ours.keys() >= set(entry.family.split("+"))
+    return ours.keys() >= {part.name for part in entry.parts}
 
 
 def _met_undefended(bout: Bout) -> bool:

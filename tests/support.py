@@ -20,7 +20,7 @@ from arena.engine.stages.stage import Workbench
 from arena.engine.tournament import Tournament
 from arena.leaderboards.mlflow.tracking import Tracking
 from arena.ranking.boards import boards_of, rank_all
-from arena.store.records import BoardInfo, Entry, Match
+from arena.store.records import BoardInfo, Entry, Match, Part
 from arena.store.roster import Roster
 from arena.tracks.activations import sheet as activation_sheet
 from arena.tracks.classes import sheet as class_sheet
@@ -131,7 +131,7 @@ def ranked(matches, described=None):
         for m in sorted(matches, key=lambda m: m.played)
         for role, version in (("defense", m.defense), ("attack", m.attack))
     ]
-    entries = [replace(entry, family=entry.label) for entry in entries]
+    entries = [replace(entry, parts=[Part(entry.label)]) for entry in entries]
     return rank_all(described or info(), Roster(entries, matches))
 
 

@@ -4,14 +4,12 @@ import pytest
 from arena import Attack, Defense
 from arena.data.named import CelebA, FromTorchvision
 from arena.engine.protocol.loading import load_protocol, preset_names
-from arena.leaderboards.reference.ledger import ledgers
 from arena.plugins.registry import registered
 from arena.ranking.boards import boards_of
 from support import AUDITS_ONLY, Arena, SilentPublisher, require_weights, rows
 
 DOWNLOADING, RESNET = "kedmi-cifar10-timm", "timm/resnet18.a1_in1k"
 OFFLINE = ("field", "frontier", "grand", "quickstart", "servers", "smoke")
-RECORDED = [ledger.protocol for ledger in ledgers() if ledger.records]  # Played at full budget.
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +38,7 @@ def test_presets_resolve(preset, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "preset", [name for name in preset_names() if name not in (*OFFLINE, *RECORDED)]
+    "preset", [name for name in preset_names() if name not in OFFLINE]
 )
 def test_presets_run_at_a_tiny_budget(preset, tmp_path):
     protocol, token = load_protocol(preset), {"width": 0.1}

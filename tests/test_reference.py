@@ -1,6 +1,7 @@
 """The reference boards: their records, joining one, verifying, and the site."""
 
 import json
+import math
 import re
 import shlex
 import shutil
@@ -8,16 +9,15 @@ from contextlib import chdir
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from arena import Attack, Defense, InputError
 from arena.cli.main import main
-from arena.engine.planning.resolution import Choices, board_id
+from arena.engine.planning.board_ids import board_id
+from arena.engine.planning.resolution import Choices
 from arena.engine.protocol.loading import load_protocol
 from arena.engine.tournament import Tournament
 from arena.leaderboards.reference.ledger import ledger_called, ledgers
-from arena.leaderboards.reference.records import as_bytes, as_text, read_record
+from arena.leaderboards.reference.records import as_bytes, read_record
 from arena.leaderboards.reference.site import table_of
 from arena.plugins import registry
 from arena.plugins.entrants import resolve
@@ -93,8 +93,12 @@ def edit(path, change):
     path.write_text(json.dumps(record))
 
 
+def first(record):
+    return record["runs"][0]["matches"][0]
+
+
 def inflate(record):
-    for result in record["runs"][0]["results"]:
+    for result in record["runs"][0]["matches"]:
         result["scores"]["aligned_mse"] *= 2
 
 
@@ -112,7 +116,7 @@ def test_records_rank_as_the_store_does_and_their_commands_give_them(tiny, publi
     text = "".join(p.read_text() for p in Path("records").rglob("*.json"))
     assert str(published) not in text
     record = read_record(next(Path("records/tiny").glob("topk*.json")))
-    assert [(run.track, len(run.results)) for run in record.runs] == [
+    assert [(run.track, len(run.matches)) for run in record.runs] == [
         ("activations", 2),
         ("watched", 1),
     ]
@@ -172,9 +176,8 @@ def test_a_bypassed_entry_ties_with_no_defense_whichever_processor_played_it(tin
     def on_another_processor(record):
         for run in record["runs"]:
             run["hardware"] = "another"
-            for scores in (run["shared"], *(result["scores"] for result in run["results"])):
-                if "aligned_mse" in scores:
-                    scores["aligned_mse"] *= 0.9
+            for match in run["matches"]:
+                match["scores"]["aligned_mse"] *= 0.9
 
     def scores():
         boards = ledger_called("tiny", "records").boards
@@ -284,13 +287,17 @@ def test_the_site_says_what_was_not_played_and_its_links_lead_to_files(tiny):
     ("change", "message"),
     [
         (lambda record: record.update(source="../x.py"), "source String should match"),
-        (lambda record: record.update(format=2), "format"),
+        (lambda record: record.update(format=3), "format"),
         (lambda record: record.update(opponents=[]), "names an entry that it lacks"),
-        (lambda record: record["runs"][0]["shared"].update(mse=float("nan")), "runs.0.shared.mse"),
-        (lambda record: record["runs"][0].update(track="activation"), "without the score"),
+        (lambda record: first(record)["scores"].update(mse=math.nan), "mse is no finite"),
+        (lambda record: first(record)["scores"].update(mse="1"), "mse is no finite"),
+        (lambda record: record["entry"].update(played=math.nan), "entry.played"),
+        (lambda record: record["entry"]["parts"][0]["parameters"].update(k=math.inf), "finite"),
+        (lambda record: first(record)["scores"].pop("aligned_mse"), "without the score"),
+        (lambda record: first(record).update(track="watched"), "in the wrong run"),
         (lambda record: record.update(board="0"), "is not that of tiny"),
         (lambda record: record.update(reference="tony"), "Did you mean 'tiny'"),
-        (lambda record: record.update(by="x" * 2**20), "the limit"),
+        (lambda record: record.update(by="x" * 2**22), "the limit"),
     ],
 )
 def test_a_bad_record_is_refused_before_anything_runs(tiny, capsys, change, message):
@@ -314,17 +321,6 @@ def test_other_images_and_closed_boards_are_refused(tiny, capsys):
         ledgers("nowhere")
 
 
-JSON = st.recursive(
-    st.none() | st.text() | st.floats(allow_nan=False, allow_infinity=False),
-    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["runs", "entry", '"']), inner),
-)
-
-
-@given(JSON)
-def test_the_layout_of_a_record_keeps_its_values(value):
-    assert json.loads(as_text(value)) == value
-
-
 @OURS
 def test_our_records_are_of_todays_code_and_all_ranked(ledger):
     """If this fails after an edit to a built-in, play its records again with --publish."""
@@ -343,5 +339,3 @@ def test_our_records_are_of_todays_code_and_all_ranked(ledger):
         setting = Tournament(ledger.protocol, {}, Choices(defenses=[]), "out").plan.setting
         assert board_id(setting) == ledger.info.id
         assert {"accuracy", *(b.sheet.name for b in ledger.boards)} <= ledger.about.tolerance.keys()
-
-

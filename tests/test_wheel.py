@@ -135,7 +135,6 @@ def test_the_walk_from_a_new_file_to_a_verified_record(installed):
     tiny_reference()
     installed.shell("arena reference play tiny --records records -d topk --publish --serial")
     page = (ROOT / "docs" / "reference-board.md").read_text().partition("## Maintaining")[0]
-    page = re.sub(r"(arena reference \w+)", r"\1 --records records", page)
     page = page.replace("-d 'ressfl(weight=tune)'", "-d topk").replace(" ours ", " tiny ")
     # `verify` keeps Ray, which it starts once for each track in one process.
     output = installed.follow(page.replace("--by", "--serial --by"))

@@ -54,7 +54,8 @@ def main(
         board: Refuse unless the protocol gives the board with this id.
         dry_run: List the stages and what is cached.
     """
-    from arena.engine.planning.resolution import Choices, board_id
+    from arena.engine.planning.board_ids import board_id
+    from arena.engine.planning.resolution import Choices
     from arena.engine.protocol.values import parse_override
     from arena.engine.tournament import Tournament
     from arena.leaderboards.pages.report import REPORT

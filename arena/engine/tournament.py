@@ -11,10 +11,11 @@ from arena.api.attack import Attack
 from arena.api.defense import Defense
 from arena.api.model import Model
 from arena.api.score import Score
+from arena.engine.planning.board_ids import board_id
 from arena.engine.planning.describing import describe
 from arena.engine.planning.planner import Contest, Plan
 from arena.engine.planning.recording import Recorder
-from arena.engine.planning.resolution import Choices, board_id, resolve_variants
+from arena.engine.planning.resolution import Choices, resolve_variants
 from arena.engine.protocol.studies import Variant, read_variants
 from arena.engine.runners.job import Job
 from arena.engine.runners.ray_session import ray_session

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tomli_w
 import torch
 from safetensors.torch import save
 
-from arena.engine.protocol.schema import flattened
-from arena.engine.protocol.values import as_toml
+from arena.engine.protocol.loading import MAYBE_PATHS
 from arena.errors import InputError, StageError
 from arena.exporting.evidence import Evidence
 from arena.exporting.programs import program
@@ -72,22 +72,25 @@ def _protocol(evidence: Evidence) -> str:
     """Every key written out, so that no later change to a preset alters it."""
     info, standing = evidence.played.info, evidence.standing
     attacks = [standing.roster.entries[version] for version, _ in standing.opponents]
-    table = dict(flattened({k: v for k, v in info.protocol.items() if k != "defaults"})) | {
+    table: dict[str, Any] = _without_none(info.protocol) | {
         "defenses": [standing.entry.spec or standing.name] * (standing.name != UNDEFENDED),
         "attacks": list(dict.fromkeys(attack.label for attack in attacks)),
-        "plugins": info.plugin_files or [str(Path(path).absolute()) for path in info.plugins],
+        "plugins": info.plugin_files,
         "seeds": 1 + standing.seeds[-1],
     }
-    for key in ("data.name", "data.source_data", "classes.public_data"):
-        if table.get(key) and (path := Path(info.folder, str(table[key]))).exists():
-            table[key] = str(path.absolute())  # A file's paths start from the file.
-    lines = [f"# arena run protocol.toml plays this row of board {info.id} again."]
+    for section, key in MAYBE_PATHS:
+        if key in table[section] and (path := Path(info.folder, table[section][key])).exists():
+            table[section][key] = str(path.absolute())  # A file's paths start from the file.
+    comment = f"arena run protocol.toml plays this row of board {info.id} again."
     if info.from_python or any(entry.spec is None for entry in (standing.entry, *attacks)):
-        lines = ["# Objects were passed from Python. Pass them to arena.tournament with this file."]
-    lines += [f"{key} = {as_toml(value)}" for key, value in table.items() if value is not None]
-    defaults = info.protocol.get("defaults", {}).items()
-    lines += [f"defaults.{json.dumps(name)} = {as_toml(own)}" for name, own in defaults]
-    return "\n".join(lines) + "\n"
+        comment = "Objects were passed from Python. Pass them to arena.tournament with this file."
+    return f"# {comment}\n{tomli_w.dumps(table)}"
+
+
+def _without_none(table: dict[str, Any]) -> dict[str, Any]:
+    """TOML has no value for it."""
+    kept = {key: value for key, value in table.items() if value is not None}
+    return {key: _without_none(v) if isinstance(v, dict) else v for key, v in kept.items()}
 
 
 def _record(evidence: Evidence, seed: int) -> dict[str, Any]:

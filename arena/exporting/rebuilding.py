@@ -1,7 +1,7 @@
 """Putting a row's model together again, behind the very copy of the defense that was measured."""
 
 from collections.abc import Sequence
-from contextlib import chdir, suppress
+from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,9 @@ from arena.api.defense import Defense, overrides
 from arena.api.images import Images
 from arena.api.model import Model, SplitModel
 from arena.data.splits import Splits
+from arena.engine.planning.board_ids import board_id
 from arena.engine.planning.planner import Plan
-from arena.engine.planning.resolution import board_id
 from arena.engine.protocol.data import load_splits
-from arena.engine.protocol.loading import load_table
 from arena.engine.protocol.schema import Protocol
 from arena.engine.stages.release import Release, released_parts
 from arena.errors import InputError, require
@@ -27,7 +26,6 @@ from arena.plugins.importing import load_file
 from arena.plugins.models import model_from
 from arena.seeding import stream
 from arena.store.codec import unpack
-from arena.store.records import BoardInfo
 from arena.training.deployment import Trained, batch_size
 from arena.training.interception import could_have_sent
 from arena.training.recipe import Blueprint, plan_phases
@@ -77,16 +75,6 @@ class _Ingredients:
     splits: Splits | None = None
 
 
-def _load_plugins(info: BoardInfo) -> None:
-    files = info.plugin_files or list(info.plugins)
-    if not info.plugin_files:  # The first release noted only those on the command line.
-        with suppress(InputError, IndexError):
-            files += load_table(info.arguments[0]).get("plugins", [])
-    for path in map(Path, files):
-        if path.is_file():
-            load_file(path)
-
-
 def _from_plan(evidence: Evidence, plan: Plan | None) -> _Ingredients | None:
     """Objects that were passed from Python are known only to the run that had them."""
     for contest in plan.contests if plan else ():
@@ -103,15 +91,18 @@ def _from_records(evidence: Evidence) -> _Ingredients:
     entry, described = evidence.standing.entry, dict(evidence.played.info.protocol["model"])
     name, _ = described.pop("name"), described.pop("cut")
     try:
-        defense: Entrant[Defense] = revived(Defense, entry.family.split("+"), entry.parameters)
+        defense: Entrant[Defense] = revived(Defense, entry)
         model = resolve(Model, [name], {})[0].plugin if "(" in name else model_from(name, described)
     except InputError as error:
         raise InputError(
             f"{error}. Name its file with --plugin, or if it was passed as an object, take the "
             "model from what arena.tournament returns"
         ) from error
+    today = defense.entry("defense")
     require(
-        defense.version == entry.version, f"The code of {entry.label} has changed since it played"
+        today.version == entry.version
+        or (today.code, today.parameters) == (entry.code, entry.parameters),
+        f"The code of {entry.label} has changed since it played, or it held an object",
     )
     return _Ingredients(model, defense)
 
@@ -127,7 +118,7 @@ def _reloaded(evidence: Evidence) -> Splits:
     with chdir(folder if (folder := Path(info.folder)).is_dir() else Path()):
         splits = load_splits(protocol, protocol.data.name, evidence.played.output.cache)
     require(
-        info.fingerprint in ("", splits.fingerprint),
+        info.fingerprint in (None, splits.fingerprint),
         f"The images of {protocol.data.name} have changed since they were played",
     )
     return splits
@@ -137,11 +128,12 @@ def rebuild(evidence: Evidence, seed: int, plan: Plan | None = None) -> Defended
     info, match = evidence.played.info, evidence.match(seed)
     state = unpack(evidence.training(seed))["final"]
     if (known := _from_plan(evidence, plan)) is None:
-        _load_plugins(info)
+        for path in filter(Path.is_file, map(Path, info.plugin_files)):
+            load_file(path)
         known = _from_records(evidence)
     defense = with_values(known.defense, match.search.chosen) if match.search else known.defense
     training = info.protocol["training"]
-    phases = plan_phases(defense.plugin, info.last_epoch, training["clients"], training["lr"])
+    phases = plan_phases(defense.plugin, info.epochs, training["clients"], training["lr"])
     parts = released_parts(phases[-1].defense)
     sent: Any = unpack(content) if (content := evidence.content(match.stages[1])) else {}
     learns = any(overrides(part, "release") and overrides(part, "setup", "fit") for part in parts)
@@ -154,7 +146,7 @@ def rebuild(evidence: Evidence, seed: int, plan: Plan | None = None) -> Defended
     with stream(seed, Release.name), torch.no_grad():
         victim = trained.deploy(data, fresh=False)
         # What a defense draws on first use, it drew for the first batch of test images.
-        count = min(batch_size(data.pixels), info.test_images or len(data))
+        count = min(batch_size(data.pixels), info.test_images)
         victim.send(data[torch.arange(count) % len(data)].floats())
         is_same = "probe" not in sent or could_have_sent(
             victim.send, sent, data[: len(sent["activations"])].floats()

@@ -14,9 +14,11 @@ from arena.api.defense import Defense, Sum, parts
 from arena.errors import InputError, explain, require, unknown
 from arena.hashing import digest
 from arena.plugins import ranges, registry, spec
-from arena.plugins.identity import code_of, identify, label, literal, off_default, parameters
+from arena.plugins.identity import code_of, identify, literal, off_default, parameters
 from arena.plugins.limits import require_finite_work
+from arena.plugins.literals import is_plain, nested_as
 from arena.plugins.ranges import Range, Tune
+from arena.store.records import Entry, Part, Role, prefixes
 
 T = TypeVar("T")
 Defaults = Mapping[str, Mapping[str, Any]]
@@ -28,16 +30,23 @@ class Entrant(Generic[T]):
 
     plugin: T
     label: str
-    family: str
     version: str
-    parameters: dict[str, str]
     code: dict[str, str]
-    """The source hash of each plugin and module that it rests on."""
-    spec: str | None
-    """With the protocol's defaults written out; None if it came as an object."""
+    """The version or source hash of each plugin and module that it rests on."""
     members: Sequence["_Member"]
     ranges: dict[str, Range]
-    """Those of its `parameters` that a search chooses. `plugin` has each at one end."""
+    """The parameters that a search chooses. `plugin` has each at one end."""
+
+    def entry(self, role: Role) -> Entry:
+        """Its record on a board."""
+        return Entry(
+            role=role,
+            version=self.version,
+            label=self.label,
+            parts=[member.part() for member in self.members],
+            summary=" ".join(registry.summary_of(type(m.plugin))[:200] for m in self.members),
+            code=self.code,
+        )
 
 
 @dataclass(frozen=True)
@@ -49,8 +58,18 @@ class _Member:
     """Those that a SPEC or the protocol gave."""
     tuned: Mapping[str, tuple[Tune, Range]] = dataclasses.field(default_factory=dict)
 
-    def spelt(self, keys: Collection[str] | None) -> str:
-        return label(self.plugin, keys, {key: str(tune) for key, (tune, _) in self.tuned.items()})
+    def part(self) -> Part:
+        values = {key: _recorded(value) for key, value in parameters(self.plugin).items()}
+        return Part(
+            registry.name_of(type(self.plugin)),
+            values | {key: str(tune) for key, (tune, _) in self.tuned.items()},
+            {key: list(tune.ends) for key, (tune, _) in self.tuned.items()},
+            None if self.given is None else sorted(self.given),
+        )
+
+
+def _recorded(value: Any) -> Any:
+    return nested_as(list, value) if is_plain(value) else f"<{literal(value).strip('<>')}>"
 
 
 def instantiate(plugin: type[T], arguments: Mapping[str, Any]) -> T:
@@ -156,7 +175,7 @@ def _rebuilt(plugin: T, values: Mapping[str, Any]) -> T:
 def with_values(entrant: Entrant[T], values: Mapping[str, float]) -> Entrant[T]:
     """A tuned entrant at one setting. `values` has the keys of its `ranges`."""
     members = []
-    for prefix, member in zip(_prefixes(_names(entrant.members)), entrant.members, strict=True):
+    for prefix, member in zip(prefixes(_names(entrant.members)), entrant.members, strict=True):
         own = {key: values[prefix + key] for key in member.tuned}
         plugin = _rebuilt(member.plugin, own) if own else member.plugin
         members.append(dataclasses.replace(member, plugin=plugin, tuned={}))
@@ -167,10 +186,6 @@ def _names(members: Sequence[_Member]) -> list[str]:
     return [registry.name_of(type(member.plugin)) for member in members]
 
 
-def _prefixes(names: Sequence[str]) -> list[str]:
-    return [f"{name}." for name in names] if len(names) > 1 else [""]
-
-
 def _entrant(members: Sequence[_Member]) -> Entrant[Any]:
     plugins = [member.plugin for member in members]
     names = _names(members)
@@ -178,7 +193,7 @@ def _entrant(members: Sequence[_Member]) -> Entrant[Any]:
         require_finite_work(plugin, name)
     tuned = {
         prefix + key: own
-        for prefix, member in zip(_prefixes(names), members, strict=True)
+        for prefix, member in zip(prefixes(names), members, strict=True)
         for key, own in member.tuned.items()
     }
     searched = [[key, *dataclasses.astuple(own)] for key, (_, own) in tuned.items()]
@@ -186,20 +201,11 @@ def _entrant(members: Sequence[_Member]) -> Entrant[Any]:
         len(tuned) == sum(len(member.tuned) for member in members),
         f"A sum can tune a plugin's parameter only once, and {'+'.join(names)} does so twice",
     )
-    typed = members[0].given is not None
     return Entrant(
         plugin=plugins[0] if len(plugins) == 1 else Sum(plugins),
-        label="+".join(member.spelt(member.shown) for member in members),
-        family="+".join(names),
+        label="+".join(member.part().spec(member.shown) for member in members),
         version=digest(names, [identify(plugin) for plugin in plugins], *searched),
-        parameters={
-            prefix + key: literal(value)
-            for prefix, plugin in zip(_prefixes(names), plugins, strict=True)
-            for key, value in parameters(plugin).items()
-        }
-        | {key: str(tune) for key, (tune, _) in tuned.items()},
         code={name: version for plugin in plugins for name, version in code_of(plugin).items()},
-        spec="+".join(m.spelt(m.given) for m in members) if typed else None,
         members=members,
         ranges={key: own for key, (_, own) in tuned.items()},
     )
@@ -211,13 +217,13 @@ def respelt(entrant: Entrant[T], keys: Collection[str]) -> Entrant[T]:
     return _entrant([dataclasses.replace(m, shown={*m.shown, *fields}) for m in entrant.members])
 
 
-def revived(kind: type[T], names: Sequence[str], literals: Mapping[str, str]) -> Entrant[T]:
-    """The entrant that these plugins make today with the `parameters` of an earlier one."""
-    terms = [
-        ", ".join(
-            f"{k.removeprefix(prefix)}={v}" for k, v in literals.items() if k.startswith(prefix)
-        )
-        for prefix in _prefixes(names)
-    ]
-    text = "+".join(f"{name}({term})" for name, term in zip(names, terms, strict=True))
-    return resolve(kind, [text], {})[0]
+def revived(kind: type[T], entry: Entry) -> Entrant[T]:
+    """The entrant that today's plugins make with the parameters of a recorded entry."""
+    members = []
+    for part in entry.parts:
+        values = {
+            k: nested_as(tuple, v) for k, v in part.parameters.items() if not part.is_object(k)
+        }
+        values |= {key: Tune(tuple(ends)) for key, ends in part.tuned.items()}
+        members.append(_member(registry.lookup(kind, part.name), {}, values))
+    return _entrant(members)

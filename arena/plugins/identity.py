@@ -6,7 +6,7 @@ import importlib
 import sys
 import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +14,7 @@ import arena
 from arena.hashing import digest
 from arena.plugins.description import Describer, is_interactive
 from arena.plugins.importing import is_served, sources_of
+from arena.plugins.literals import written
 from arena.plugins.memory import remembered
 from arena.plugins.registry import KINDS, is_built_in, name_of, versions_of
 from arena.plugins.sources import Source
@@ -122,23 +123,15 @@ def off_default(plugin: Any) -> list[str]:
     ]
 
 
-def label(
-    plugin: Any, shown: Iterable[str] | None = None, spelt: Mapping[str, str] | None = None
-) -> str:
-    """The plugin as a SPEC, with the parameters in `shown`, or else those off their default."""
-    values, listed = parameters(plugin), set(off_default(plugin) if shown is None else shown)
-    texts = {key: literal(values[key]) for key in values if key in listed} | dict(spelt or {})
-    arguments = ", ".join(f"{key}={text}" for key, text in texts.items())
+def label(plugin: Any) -> str:
+    """The plugin as a SPEC, with the parameters that are off their default."""
+    arguments = ", ".join(f"{key}={literal(getattr(plugin, key))}" for key in off_default(plugin))
     name = name_of(type(plugin))
     return f"{name}({arguments})" if arguments else name
 
 
 def literal(value: Any) -> str:
     """A parameter's value as a SPEC writes it; other objects are named by type and content."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, str) and value.isidentifier():
-        return repr(value) if value.lower() in ("true", "false", "none") else value
     if isinstance(value, int | float | str | tuple | None):
-        return repr(value)
+        return written(value)
     return f"<{type(value).__name__} {digest(Describer()(value))[:6]}>"

@@ -6,23 +6,13 @@ from typing import Any
 from arena.api.images import Shape
 from arena.api.model import Model, SplitModel
 from arena.errors import InputError, explain, unknown
-from arena.models.pretrained import Pretrained
 from arena.plugins import registry
 from arena.plugins.entrants import instantiate
-from arena.plugins.identity import identify, label
+from arena.plugins.identity import label
 
 
 def model_from(name: str, parameters: Mapping[str, Any] | None) -> Model:
     return instantiate(registry.lookup(Model, name), parameters or {})
-
-
-def is_named_fully(model: Model) -> bool:
-    """Whether its name and parameters say all about it."""
-    return type(model).__module__.startswith("arena.") and not isinstance(model, Pretrained)
-
-
-def model_version(model: Model) -> str:
-    return identify(model)
 
 
 def check_cut(model: Model, cut: int, shape: Shape, classes: int) -> None:

@@ -5,16 +5,13 @@ import itertools
 import math
 import re
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from typing import Any
 
 from arena.errors import InputError, require, unknown
-from arena.plugins.ranges import Tune
+from arena.plugins.literals import MAX_LENGTH, UNREADABLE, value_in
 from arena.plugins.registry import KINDS, registered
 
-MAX_LENGTH = 4000
 MAX_SWEEP = 10_000
-_WORDS = {"true": True, "false": False, "none": None}
 _FLAGS = {"defense": "-d", "attack": "-a"}
 _ONE_EACH = "give each entry its own flag, as in -d laplace -d dropout, or add defenses up with +"
 
@@ -72,40 +69,14 @@ def _take_arguments(text: str, spec: str) -> tuple[dict[str, Any], str]:
     for closing in re.finditer(r"\)", text):
         try:
             call = ast.parse("f" + text[: closing.end()], mode="eval").body
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
+        except UNREADABLE:
             continue
         if not isinstance(call, ast.Call) or call.args:
             break
-        arguments = {word.arg: _value(word.value, spec) for word in call.keywords if word.arg}
+        try:
+            arguments = {word.arg: value_in(word.value) for word in call.keywords if word.arg}
+        except ValueError as error:
+            raise InputError(f"Cannot read {spec!r}: {error}") from error
         require(len(arguments) == len(call.keywords), f"{spec!r} must name each parameter once")
         return arguments, text[closing.end() :].strip()
     raise InputError(f"Cannot read {spec!r}: write name(key=value, ...), with [a, b] for a sweep")
-
-
-def parse_value(text: str) -> Any:
-    """One value as a SPEC writes it, or else the text itself."""
-    with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
-        value = _value(ast.parse(text[:MAX_LENGTH], mode="eval").body, text)
-        return str(text) if isinstance(value, Tune) else value
-    return str(text)
-
-
-def _value(node: ast.expr, spec: str) -> Any:
-    match node:
-        case ast.Name(word):
-            return _WORDS.get(word.lower(), word)
-        case ast.Constant(bool() | int() | float() | str() | None as value):
-            return value
-        case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
-            return -number
-        case ast.Call(ast.Name("tune"), [_, _] as ends, []):
-            numbers = tuple(_value(end, spec) for end in ends)
-            if all(type(number) in (int, float) for number in numbers):
-                return Tune(numbers)
-        case ast.List(items):
-            return [_value(item, spec) for item in items]
-        case ast.Tuple(items):
-            return tuple(_value(item, spec) for item in items)
-    raise InputError(
-        f"Cannot read {spec!r}: values are numbers, words, strings, true or false, or tune(a, b)"
-    )

@@ -92,12 +92,10 @@ def _rank(info: BoardInfo, played: list[Standing], place: Sequence[str]) -> Boar
         behind = [standing.entry for standing in complete if len(standing.seeds) < most]
         unused = (
             f"Entries are compared on the seeds that all have played, {len(shared)} of {most}. "
-            if info.same_seeds
-            else "These ranks, as first stored, compare means over different seeds. "
         )
         unused += f"These lack some: {examples([entry.label for entry in behind])}. "
         unused += advice([*behind, *attacks], most)
-    held = {s for s in complete if info.same_seeds and s.seeds != shared}
+    held = {s for s in complete if s.seeds != shared}
     whole = {s.on_seeds(shared) if s in held else s: s for s in played}
     control = next((standing for standing in played if standing.name == UNDEFENDED), None)
     compared = next((standing for standing in whole if standing.name == UNDEFENDED), None)

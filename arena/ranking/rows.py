@@ -6,7 +6,6 @@ from statistics import fmean
 from typing import Any
 
 from arena.notices import examples
-from arena.ranking.literals import value_of
 from arena.ranking.standings import Series, Standing
 from arena.ranking.statistics import half_width, sampling_error
 from arena.store.records import UNDEFENDED, BoardInfo, Entry, Match, Search
@@ -36,7 +35,7 @@ def standing_row(
         "accuracy_ci": half_width(list(accuracies.values())),
         "points_lost": lost,
         "validation_points_lost": None,
-        "parameters": parameters_of(standing.entry, next(iter(standing.searches), None)),
+        "parameters": _parameters(standing.entry, next(iter(standing.searches), None)),
         **_costs(standing, control, info),
         "attack": None,
         "epoch": None,
@@ -85,7 +84,7 @@ def match_row(standing: Standing, match: Match) -> Row:
         "seed": match.seed,
         "epoch": match.epoch,
         "status": match.status if counts else "stale",
-        "parameters": parameters_of(standing.entry, match.search),
+        "parameters": _parameters(standing.entry, match.search),
         **{name: next(iter(series.values(name)), None) for name in scores},
         **_effort(series.matches),
         "seconds": match.seconds,
@@ -111,10 +110,8 @@ def _fields(standing: Standing, column: Column) -> list[str]:
     return [column.name, *[f"{column.name}_ci"] * interval]
 
 
-def parameters_of(entry: Entry, search: Search | None = None) -> dict[str, Any]:
-    """By name, as values where a SPEC can give them, and as chosen where they were tuned."""
-    values = {key: value_of(text) for key, text in entry.parameters.items()}
-    return values | (search.chosen if search else {})
+def _parameters(entry: Entry, search: Search | None) -> dict[str, Any]:
+    return entry.parameters | (search.chosen if search else {})
 
 
 def _price_flags(standing: Standing, lost: float, info: BoardInfo) -> set[str]:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from arena.errors import require, unknown
+from arena.plugins.literals import parse_value
 from arena.ranking.boards import Board
-from arena.ranking.rows import parameters_of
 from arena.store.records import Entry
 
 
@@ -28,8 +28,7 @@ def names(pattern: str, entry: Entry) -> bool:
         return True
     family, _, arguments = wanted.removesuffix(")").partition("(")
     pairs = (argument.partition("=") for argument in arguments.split(",") if argument)
-    typed = parameters_of(replace(entry, parameters={key: text for key, _, text in pairs}))
-    own = parameters_of(entry)
+    typed, own = {key: parse_value(text) for key, _, text in pairs}, entry.parameters
     return family == entry.family and all(k in own and own[k] == v for k, v in typed.items())
 
 

@@ -94,7 +94,7 @@ class Standing:
         return fmean(self.accuracies.values()) if self.accuracies else None
 
     def cost(self, name: str) -> float | None:
-        """Its mean over the seeds, unless an earlier release left one unmeasured."""
+        """Its mean over the seeds, if every seed has it."""
         found = {m.seed: m.scores[name] for m in self.counted if name in m.scores}
         return fmean(found.values()) if found and len(found) == len(self.seeds) else None
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from arena.engine.protocol.schema import flattened
 from arena.ranking.boards import Board
 from arena.store.records import BoardInfo
 
@@ -15,11 +16,7 @@ _DETAILS = ("defaults.", "training.min_steps", "accuracy_budget")
 
 
 def _typed(info: BoardInfo) -> dict[str, Any]:
-    from arena.engine.protocol.schema import Protocol, flattened  # One board does without pydantic.
-
-    # A key that came after a board was played had its default there.
-    every = dict(flattened(Protocol().model_dump())) | dict(flattened(info.protocol))
-    return {key: value for key, value in every.items() if key not in _REMARKS}
+    return {key: value for key, value in flattened(info.protocol) if key not in _REMARKS}
 
 
 def _signature(values: dict[str, Any], keys: Sequence[str]) -> str:
@@ -33,7 +30,7 @@ def differences(infos: Sequence[BoardInfo]) -> dict[str, dict[str, Any]]:
     typed = {info.id: _typed(info) for info in infos}
     keys = _differing(list(typed.values()))
     for info in infos:
-        typed[info.id]["training.epochs"] = info.last_epoch
+        typed[info.id]["training.epochs"] = info.epochs
     return {board: {key: values.get(key) for key in keys} for board, values in typed.items()}
 
 

@@ -1,22 +1,16 @@
 """Boards in the store: one record per protocol, and one per entry and match played under it."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import Any
 
-from arena.store import format_1
-from arena.store.records import BoardInfo, Entry, Match, info_from, match_from
+from arena.store.records import BoardInfo, Entry, Match, from_json, to_json
 from arena.store.roster import Roster
 from arena.store.volume import Volume
 
 
-def roster_from(entries: Iterable[dict[str, Any]], matches: list[dict[str, Any]]) -> Roster:
-    """From records of any format."""
-    old_entries, old_matches = format_1.upgraded_matches(filter(format_1.is_old_match, matches))
-    return Roster(
-        [*old_entries, *(Entry(**value) for value in entries)],
-        [*old_matches, *(match_from(v) for v in matches if not format_1.is_old_match(v))],
-    )
+def roster_from(entries: Iterable[Any], matches: Iterable[Any]) -> Roster:
+    """From records as JSON."""
+    return Roster([from_json(Entry, e) for e in entries], [from_json(Match, m) for m in matches])
 
 
 class Boards:
@@ -28,41 +22,30 @@ class Boards:
 
     def info(self, board: str) -> BoardInfo | None:
         value = self.volume.read_json(f"{self.folder}/{board}/board.json")
-        if value is None:
-            return None
-        return info_from(value) if "sheets" in value else format_1.upgraded_info(value)
+        return None if value is None else from_json(BoardInfo, value)
 
     def infos(self) -> list[BoardInfo]:
-        """Of every board, the one last played last."""
+        """Every board's, in the order in which they were last played."""
         return sorted(filter(None, map(self.info, self.ids())), key=lambda info: info.played)
 
-    def write_info(self, info: BoardInfo) -> None:
-        self.volume.write_json(f"{self.folder}/{info.id}/board.json", asdict(info))
-
-    def write_entries(self, board: str, roster: Roster, changed: Iterable[Entry]) -> None:
-        """Also writes any entries of the roster that only format 1's matches describe."""
-        stored = self.volume.listing(f"{self.folder}/{board}/entries")
-
-        def name(entry: Entry) -> str:
-            return f"{self.folder}/{board}/entries/{entry.version}.json"
-
-        inferred = [entry for entry in roster.entries.values() if name(entry) not in stored]
-        for entry in {entry.version: entry for entry in (*inferred, *changed)}.values():
-            self.volume.write_json(name(entry), asdict(entry))
-
-    def write_match(self, board: str, match: Match) -> None:
-        self.volume.write_json(f"{self.folder}/{board}/matches/{match.slot}.json", asdict(match))
+    def write(self, board: str, *records: BoardInfo | Entry | Match) -> None:
+        for record in records:
+            match record:
+                case Entry():
+                    name = f"entries/{record.version}"
+                case Match():
+                    name = f"matches/{record.slot}"
+                case _:
+                    name = "board"
+            self.volume.write_json(f"{self.folder}/{board}/{name}.json", to_json(record))
 
     def roster(self, board: str) -> tuple[Roster, list[str]]:
         """All that is on record, and the names of the records that are damaged."""
         # Matches first: their entries were written before them.
-        matches, entries = (
-            self._read(f"{self.folder}/{board}/{kind}") for kind in ("matches", "entries")
-        )
+        matches, entries = (self._read(board, kind) for kind in ("matches", "entries"))
         damaged = [name for name, value in (entries | matches).items() if value is None]
-        found = roster_from(filter(None, entries.values()), list(filter(None, matches.values())))
-        return found, damaged
+        return roster_from(filter(None, entries.values()), filter(None, matches.values())), damaged
 
-    def _read(self, folder: str) -> dict[str, Any]:
-        names = [name for name in self.volume.listing(folder) if name.endswith(".json")]
-        return {name: self.volume.read_json(name) for name in names}
+    def _read(self, board: str, kind: str) -> dict[str, Any]:
+        names = self.volume.listing(f"{self.folder}/{board}/{kind}")
+        return {name: self.volume.read_json(name) for name in names if name.endswith(".json")}

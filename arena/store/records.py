@@ -1,17 +1,27 @@
-"""The records of a board: its protocol, its entries, and the matches between them."""
+"""The records of a board: its protocol, its entries, and the matches between them.
 
-from dataclasses import dataclass, field, replace
+The store, the reference boards, MLflow and audits all keep these, as `to_json` gives them.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
+
+from pydantic import ConfigDict, JsonValue, TypeAdapter, with_config
 
 from arena.hashing import digest
-from arena.store.sheets import Sheet, sheet_from
+from arena.plugins.literals import nested_as, written
+from arena.store.sheets import Sheet
 
 UNDEFENDED = "none"
 Number = int | float  # Validated as a float alone, 8 channels would be read back as 8.0.
 Role = Literal["defense", "attack"]
+T = TypeVar("T")
 
 
+@with_config(ConfigDict(allow_inf_nan=False))
 @dataclass(frozen=True, kw_only=True)
 class BoardInfo:
     id: str
@@ -22,34 +32,62 @@ class BoardInfo:
     """One for each track, played or not."""
     protocol: dict[str, Any] = field(default_factory=dict)
     image_counts: dict[str, int] = field(default_factory=dict)
-    test_images: int = 0
-    """How many images measure accuracy; 0 where the board's release did not say."""
-    majority: float = 0.0
-    """The accuracy of always answering the commonest class; 0 likewise."""
-    epochs: int = 0
-    """As trained, which `training.min_steps` may have raised; 0 likewise."""
+    majority: float = 0.5
+    """The accuracy of always answering the commonest class."""
+    epochs: int = 1
+    """How many were trained, after `training.min_steps` has had its say."""
     class_names: list[str] = field(default_factory=list)
     pictures_may_leave: bool = False
     """True for published data sets, and when the user has asked for it."""
     versions: dict[str, str] = field(default_factory=dict)
     arguments: list[str] = field(default_factory=list)
-    """Those of `arena run` that select this protocol."""
+    """The arguments of `arena run` that select this protocol."""
     from_python: bool = False
     """Whether its data or model was passed as an object, which no command can name."""
     plugins: list[str] = field(default_factory=list)
     folder: str = ""
-    """Where it was last run, which is what relative paths start from."""
+    """Where it was last run. Relative paths start there."""
     plugin_files: list[str] = field(default_factory=list)
-    """All that its entries came from, as absolute paths."""
-    fingerprint: str = ""
-    """Of its images in their roles."""
-    same_seeds: bool = True
-    """False for a board of format 1, which keeps the ranks that it had until it is played again."""
+    """The absolute paths of the files that its entries came from."""
+    fingerprint: str | None = None
+    """A hash of its images in their roles."""
     played: float = 0.0
 
     @property
-    def last_epoch(self) -> int:
-        return self.epochs or int(self.protocol["training"]["epochs"])
+    def test_images(self) -> int:
+        return self.image_counts.get("test", 0)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One plugin of an entry. A sum of defenses has several."""
+
+    name: str
+    parameters: dict[str, JsonValue] = field(default_factory=dict)
+    """A tuned one is "tune", and an object that JSON cannot hold is "<its type and hash>"."""
+    tuned: dict[str, list[Number]] = field(default_factory=dict)
+    """The ends of each range that a search chooses from; empty for the plugin's own."""
+    given: list[str] | None = None
+    """The parameters that a SPEC or the protocol set. None if it was passed as an object."""
+
+    def is_object(self, key: str) -> bool:
+        value = self.parameters[key]
+        return isinstance(value, str) and value[:1] + value[-1:] == "<>"
+
+    def text(self, key: str) -> str:
+        """A parameter as a SPEC writes it."""
+        value = self.parameters[key]
+        is_text = key in self.tuned or self.is_object(key)
+        return str(value) if is_text else written(nested_as(tuple, value))
+
+    def spec(self, keys: Collection[str]) -> str:
+        arguments = ", ".join(f"{key}={self.text(key)}" for key in self.parameters if key in keys)
+        return f"{self.name}({arguments})" if arguments else self.name
+
+
+def prefixes(names: Sequence[str]) -> list[str]:
+    """What tells the parameters of a sum's parts from each other."""
+    return [f"{name}." for name in names] if len(names) > 1 else [""] * len(names)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,17 +98,37 @@ class Entry:
     version: str
     """A hash of its code and parameters, by which matches point at it."""
     label: str
-    family: str = ""
+    parts: list[Part] = field(default_factory=list)
     summary: str = ""
-    parameters: dict[str, str] = field(default_factory=dict)
     code: dict[str, str] = field(default_factory=dict)
-    """The source hash of each plugin and module that it rests on."""
-    spec: str | None = None
-    """What plays it again; None for an object passed from Python."""
+    """The version or source hash of each plugin and module that it rests on."""
     mark: Literal["edited", "dropped"] | None = None
     dropped_until: float | None = None
     """The date of its last match before it was dropped. Those stay off if it plays again."""
     played: float = 0.0
+
+    @property
+    def family(self) -> str:
+        return "+".join(part.name for part in self.parts)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {name: part.parameters[key] for name, part, key in self._keys()}
+
+    @property
+    def texts(self) -> dict[str, str]:
+        """Its parameters as a SPEC writes them."""
+        return {name: part.text(key) for name, part, key in self._keys()}
+
+    @property
+    def spec(self) -> str | None:
+        """What plays it again. None for an object passed from Python."""
+        specs = [part.spec(part.given) for part in self.parts if part.given is not None]
+        return "+".join(specs) or None
+
+    def _keys(self) -> list[tuple[str, Part, str]]:
+        named = zip(prefixes([part.name for part in self.parts]), self.parts, strict=True)
+        return [(prefix + key, part, key) for prefix, part in named for key in part.parameters]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,12 +195,14 @@ class Match:
         return digest(self.defense, self.attack, self.seed, self.epoch)
 
 
-def info_from(value: dict[str, Any]) -> BoardInfo:
-    return replace(BoardInfo(**value), sheets=list(map(sheet_from, value["sheets"])))
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
-def match_from(value: dict[str, Any]) -> Match:
-    effort, search = value["effort"], value.get("search")
-    if search:
-        search = replace(Search(**search), points=[Point(**point) for point in search["points"]])
-    return replace(Match(**value), effort=effort and Effort(**effort), search=search)
+def to_json(record: object) -> Any:
+    return _adapter(type(record)).dump_python(record, mode="json")
+
+
+def from_json(kind: type[T], value: Any) -> T:
+    """Raises pydantic's ValidationError if the value is no such record."""
+    record: T = _adapter(kind).validate_python(value)
+    return record

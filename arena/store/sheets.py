@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 # What rows of boards and of matches have on every track. No score may take these names.
 ROW_FIELDS = (
@@ -107,15 +107,3 @@ class Sheet:
     @property
     def ranking(self) -> Column:
         return self.by_name[self.ranks_by]
-
-
-def sheet_from(value: dict[str, Any]) -> Sheet:
-    parts: dict[str, Any] = {
-        "columns": [Column(**column) for column in value["columns"]],
-        "notes": [Note(**note) for note in value["notes"]],
-        "galleries": [
-            Gallery(**gallery | {"once": [Figure(**figure) for figure in gallery["once"]]})
-            for gallery in value["galleries"]
-        ],
-    }
-    return Sheet(**value | parts)

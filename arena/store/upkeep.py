@@ -30,7 +30,7 @@ def drop(boards: Sequence[Played], defenses: Sequence[str], attacks: Sequence[st
         named = [e for role in wanted for e in roster.listed(role) if e.label in wanted[role]]
         dropped = [replace(entry, mark="dropped", dropped_until=last) for entry in named]
         played.output.volume.prepare()
-        played.output.boards.write_entries(played.info.id, roster, dropped)
+        played.output.boards.write(played.info.id, *dropped)
         count += sum(
             roster.label(match.defense) in defenses or roster.label(match.attack) in attacks
             for match in roster.matches
@@ -47,9 +47,8 @@ def unneeded(output: Output) -> dict[str, int]:
     # Listed first: a run that starts meanwhile records its matches before it writes a stage.
     files = {name: f for folder in FOLDERS for name, f in output.volume.listing(folder).items()}
     needed: set[str] = set()
-    for roster, damaged in (
-        kept.roster(b) for kept in (output.boards, output.audits) for b in kept.ids()
-    ):
+    kinds = output.boards, output.audits
+    for roster, damaged in (kept.roster(board) for kept in kinds for board in kept.ids()):
         require(not damaged, f"Play these again, or delete them, first: {examples(damaged)}")
         needed |= roster.needed_stages()
     published = {

@@ -32,7 +32,7 @@ class Track:
         raise NotImplementedError
 
     def rules(self, setting: Setting) -> dict[str, Any]:
-        """Its part of a board's name: JSON that is empty while all is at its default."""
+        """The resolved values that decide its scores, as JSON. They go into a board's id."""
         return {}
 
     def check(self, setting: Setting, attacks: Sequence[Entrant[Attack]]) -> None:

@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -31,11 +31,6 @@ class Recipe:
     average: Literal["epoch", "round"] = "epoch"
     precision: Literal["float32", "bfloat16"] = "float32"
     fused: bool = False
-
-    def described(self) -> dict[str, Any]:
-        """For keys. What came after the first release counts only where it is switched on."""
-        later = {"precision": "float32", "fused": False}
-        return {k: v for k, v in asdict(self).items() if k not in later or v != later[k]}
 
 
 @dataclass(frozen=True)

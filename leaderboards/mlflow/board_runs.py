@@ -109,7 +109,7 @@ class BoardRuns:
         is_written = run.data.tags.get("arena.stamp") == stamp and run.info.status == "FINISHED"
         if is_written and not self.matches.pictures_lost:
             return
-        parameters = {mlflow_key(name): text for name, text in standing.entry.parameters.items()}
+        parameters = {mlflow_key(name): text for name, text in standing.entry.texts.items()}
         now, run_id = int(time.time() * 1000), run.info.run_id
         # Of two values the later timestamp wins, and a colleague's clock may be ahead.
         now = max(now, int(run.data.tags.get("arena.written", 0)) + 1)

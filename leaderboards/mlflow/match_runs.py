@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from arena.leaderboards.mlflow.tracking import Tracking
@@ -13,13 +13,11 @@ from arena.leaderboards.pages.pictures import thumbnail
 from arena.leaderboards.tables.wording import attack_name
 from arena.store.boards import roster_from
 from arena.store.cache import StageCache
-from arena.store.records import BoardInfo, Entry, Match
+from arena.store.records import BoardInfo, Entry, Match, to_json
 from arena.store.roster import Roster
 from arena.store.sheets import Sheet
 
-_OLD_TAG = "arena.match"
-# A tag holds 8,000 characters, so the match and its two entries have one each.
-_MATCH_TAG, _ENTRY_TAGS = "arena.record", ("arena.defense", "arena.attack")
+_RECORD, _TAG_LENGTH = "arena.records", 5000
 _RUN_STATUS = {"done": "FINISHED", "failed": "FAILED"}
 _MAX_ERROR, _MAX_POINTS = 1000, 200
 
@@ -29,15 +27,21 @@ def mlflow_key(text: str) -> str:
 
 
 def _record_tags(match: Match, roster: Roster) -> dict[str, str]:
-    """Short enough for tags. The parameters are in the run as such."""
-    error = match.error and match.error[:_MAX_ERROR]
-    entries = [roster.entries[version] for version in (match.defense, match.attack)]
-    records: list[Match | Entry] = [
-        replace(match, error=error, stages=match.stages[:2], attack_stages=[]),
-        *(replace(entry, parameters={}) for entry in entries),
-    ]
-    texts = (json.dumps(asdict(record), ensure_ascii=False) for record in records)
-    return dict(zip((_MATCH_TAG, *_ENTRY_TAGS), texts, strict=True))
+    """The match and its two entries, in as many tags as their length needs."""
+    entries = [to_json(roster.entries[version]) for version in (match.defense, match.attack)]
+    short = replace(match, error=match.error and match.error[:_MAX_ERROR])
+    text = json.dumps([entries, to_json(short)])
+    starts = range(0, len(text), _TAG_LENGTH)
+    return {f"{_RECORD}.{n}": text[start : start + _TAG_LENGTH] for n, start in enumerate(starts)}
+
+
+def _records_in(run: Any) -> tuple[list[Any], list[Any]]:
+    """The entries and the match that a run carries, as JSON."""
+    pieces = (run.data.tags.get(f"{_RECORD}.{n}") for n in itertools.count())
+    if not (text := "".join(itertools.takewhile(bool, pieces))):
+        return [], []
+    entries, match = json.JSONDecoder().raw_decode(text)[0]  # A longer record may have left tags.
+    return entries, [match]
 
 
 def _standing(match: Match) -> tuple[bool, float]:
@@ -85,19 +89,16 @@ class MatchRuns:
         """Read what is there, and merge runs that two drivers logged at the same moment."""
         runs = list(self.tracking.runs(self.experiment))
         runs.sort(key=lambda run: (run.info.status != "FINISHED", run.info.run_id))
-        self.logged, matches, entries = {}, [], []
+        self.logged, matches, entries = {}, [], list[Entry]()
         for run in runs:
-            tags = run.data.tags
-            if not (text := tags.get(_MATCH_TAG) or tags.get(_OLD_TAG)):
-                continue
-            value = json.loads(text)
-            for match in roster_from([], [value]).records.values():
-                if self.logged.setdefault(match.slot, (run, match))[0] is not run:
+            own = roster_from(*_records_in(run))
+            for match in own.records.values():
+                if self.logged.setdefault(match.slot, (run, match))[0] is run:
+                    matches.append(match)
+                    entries += own.entries.values()
+                else:
                     self.tracking.remove(run)
-                    continue
-                matches.append(value)
-                entries += [json.loads(tags[name]) for name in _ENTRY_TAGS if name in tags]
-        return roster_from(sorted(entries, key=lambda entry: entry["played"]), matches)
+        return Roster(sorted(entries, key=lambda entry: entry.played), matches)
 
     def sync(self, local: Roster) -> Roster:
         """Log what is missing, remove what is outdated, and return everyone's roster."""
@@ -188,7 +189,7 @@ class MatchRuns:
         }
         for entry in (roster.entries[match.defense], roster.entries[match.attack]):
             params[entry.role] = entry.label
-            params |= {f"{entry.role}.{key}": value for key, value in entry.parameters.items()}
+            params |= {f"{entry.role}.{key}": value for key, value in entry.texts.items()}
         chosen = match.search.chosen if match.search else {}
         self._write(run, tags, params | {f"chosen.{k}": str(v) for k, v in chosen.items()}, points)
         if self.pictures_allowed and (image := self._thumbnail(match)):

@@ -90,7 +90,7 @@ def _guess(board: Board, row: Row, draw_line: Callable[..., Line2D]) -> Legend:
 def _by_epoch(board: Board, axes: Axes) -> Legend:
     legend: Legend = []
     styles, complete = drawing.styles(), _complete(board)
-    last = board.info.last_epoch
+    last = board.info.epochs
     for standing, _ in complete[:MAX_LEGEND]:
         strongest_last = sorted(standing.series.items(), key=lambda item: -item[1].privacy)
         worst = {e or last: series.mean(board.sheet.ranks_by) for (_, e), series in strongest_last}

@@ -12,7 +12,7 @@ from arena.store.sheets import Sheet
 
 def standing_of(record: Record, run: Run, sheet: Sheet) -> Standing | None:
     """None if it lacks a seed of an attack."""
-    roster = Roster([*record.opponents, record.entry], run.matches())
+    roster = Roster([*record.opponents, record.entry], run.matches)
     return next((s for s in gather(sheet, roster) if not s.missing), None)
 
 

@@ -4,10 +4,10 @@ import json
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, with_config
 
@@ -17,13 +17,12 @@ from arena.leaderboards.reference.records import (
     Record,
     Run,
     as_bytes,
-    as_text,
     leakage_of,
     read_record,
 )
 from arena.ranking.boards import Board, rank_all
 from arena.store.folder import Folder
-from arena.store.records import UNDEFENDED, BoardInfo, Match, info_from
+from arena.store.records import UNDEFENDED, BoardInfo, Match, from_json
 from arena.store.roster import Roster
 
 OURS = Path(__file__).parent / "boards"
@@ -59,14 +58,6 @@ class Submission:
             record = record.joined(read_record(path))
         folder.write({**self.files, path.name: as_bytes(record)})
         return path
-
-
-class Recorded(NamedTuple):
-    """A result, with the record and the run that its privacy scores come from."""
-
-    match: Match
-    record: Record
-    run: Run
 
 
 @dataclass(frozen=True)
@@ -112,7 +103,7 @@ class Ledger:
             f"{path} was played on board {record.board}, which is not that of {self.name}",
         )
         ranking = {sheet.name: sheet.ranks_by for sheet in self.info.sheets} if self.info else {}
-        for match in (match for run in record.runs for match in run.matches()):
+        for match in (match for run in record.runs for match in run.matches):
             require(
                 match.scores.get(ranking.get(match.track, "")) is not None,
                 f"{path} has a result without the score that ranks the {match.track!r} track",
@@ -152,7 +143,7 @@ class Ledger:
     ) -> list[Path]:
         local: dict[str, Any] = {"arguments": [], "plugins": [], "plugin_files": [], "versions": {}}
         nowhere, folder = replace(info, folder="", played=0.0, **local), self.writable(info, force)
-        folder.write({INFO: f"{as_text(asdict(nowhere))}\n".encode()})
+        folder.write({INFO: as_bytes(nowhere)})
         return [one.write(folder) for one in submissions]
 
     @cached_property
@@ -169,17 +160,17 @@ class Ledger:
         entries += [record.entry for record in self.records]
         first_come = sorted(self.of_role("attack"), key=lambda r: min(run.date for run in r.runs))
         optional = [record.entry.version for record in first_come]
-        matches = [one.match for one in self.results.values()]
+        matches = [match for match, _, _ in self.results.values()]
         return rank_all(self.info, Roster(entries, matches), optional=optional)
 
     @cached_property
-    def results(self) -> dict[str, Recorded]:
-        """By their matches' slots, with what they share taken from one machine's record."""
+    def results(self) -> dict[str, tuple[Match, Record, Run]]:
+        """Each match by its slot, with the record and the run that its leakage comes from."""
         found = {
-            match.slot: Recorded(match, record, run)
+            match.slot: (match, record, run)
             for record in self.records
             for run in record.runs
-            for match in run.matches()
+            for match in run.matches
         }
         prices = {
             (match.track, match.defense, match.seed): match
@@ -193,11 +184,11 @@ class Ledger:
                 continue
             # Else a processor's rounding would rank a defense that did nothing above none.
             if run.as_undefended and (twin := found.get(replace(match, defense=plain).slot)):
-                match = replace(match, scores=match.scores | leakage_of(twin.match))
-                record, run = twin.record, twin.run
+                undefended, record, run = twin
+                match = replace(match, scores=match.scores | leakage_of(undefended))
             # The price stays that of the defense's own record, whichever machine attacked it.
             scores = match.scores | {"accuracy": home.scores["accuracy"]}
-            results[slot] = Recorded(replace(match, scores=scores, search=home.search), record, run)
+            results[slot] = replace(match, scores=scores, search=home.search), record, run
         return results
 
     def unplayed(self, board: Board | None = None) -> list[str]:
@@ -213,7 +204,7 @@ def _read(folder: Path) -> Ledger:
         text = (folder / ABOUT).read_text(encoding="utf-8-sig")
         about = TypeAdapter(About).validate_python(tomllib.loads(text))
         path = folder / INFO
-        info = info_from(json.loads(path.read_bytes())) if path.is_file() else None
+        info = from_json(BoardInfo, json.loads(path.read_bytes())) if path.is_file() else None
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"Cannot read {ABOUT} or {INFO} in {folder}: {error}") from error
     records = [read_record(path) for path in sorted(folder.glob("*.json")) if path.name != INFO]

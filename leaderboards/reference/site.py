@@ -31,7 +31,7 @@ def table_of(ledger: Ledger, board: Board, columns: Sequence[str] = ()) -> wordi
     """With who holds each row's best known attack, and what has not been played."""
     table = Listing([board], columns=columns).table()
     track = board.sheet.name
-    machines = {one.run.hardware for one in ledger.results.values() if one.run.track == track}
+    machines = {run.hardware for _, _, run in ledger.results.values() if run.track == track}
     if len(machines) > 1 and (tolerance := ledger.about.tolerance.get(track)):
         table.notes.append(
             f"These records come from {len(machines)} kinds of processor, between which a score "
@@ -45,7 +45,7 @@ def table_of(ledger: Ledger, board: Board, columns: Sequence[str] = ()) -> wordi
     table.headings.insert(place, "Attack by")
     table.numeric.insert(place, False)
     for standing, row, cells in zip(board.standings, board.rows, table.cells, strict=True):
-        holder = ledger.results[standing.result.matches[0].slot].record if row["rank"] else None
+        holder = ledger.results[standing.result.matches[0].slot][1] if row["rank"] else None
         by = holder.by if holder and holder.entry.role == "attack" else MAINTAINERS
         cells.insert(place, by if holder else "")
     return table
@@ -55,7 +55,7 @@ def _picture(ledger: Ledger, sheet: Sheet, match: Match, names: Sequence[str]) -
     """Records keep only the first gallery."""
     first = sheet.galleries[0]
     files = {tuple(f.pictures): control_picture(sheet.name, n) for n, f in enumerate(first.once)}
-    files[tuple(first.each)] = ledger.results[match.slot].run.picture or ""
+    files[tuple(first.each)] = ledger.results[match.slot][2].picture or ""
     return ledger.file(files.get(tuple(names), ""))
 
 
@@ -82,7 +82,7 @@ def _citation(ledger: Ledger) -> str:
 def _provenance(record: Record) -> dict[str, Any]:
     return {
         "record": record,
-        "parameters": ", ".join(f"{k}={v}" for k, v in record.entry.parameters.items()),
+        "parameters": ", ".join(f"{k}={v}" for k, v in record.entry.texts.items()),
         "hashes": ", ".join(f"{name} {own[:12]}" for name, own in record.entry.code.items()),
     }
 

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
+from arena.engine.protocol.schema import flattened
 from arena.leaderboards.tables import wording
 from arena.notices import examples, without_paths
 from arena.ranking.boards import Board
@@ -85,15 +86,13 @@ def entries(board: Board) -> dict[str, list[tuple[Entry, str]]]:
         "Attacks": [roster.entries[version] for version in attacks],
     }
     return {
-        title: [(e, ", ".join(f"{k}={v}" for k, v in e.parameters.items())) for e in own]
+        title: [(e, ", ".join(f"{k}={v}" for k, v in e.texts.items())) for e in own]
         for title, own in listed.items()
     }
 
 
 def settings(boards: Sequence[Board]) -> list[tuple[str, str]]:
     """The protocol's keys that have a value, without those of tracks that were not played."""
-    from arena.engine.protocol.schema import flattened  # A table alone does without pydantic.
-
     info = boards[0].info
     unplayed = {sheet.name for sheet in info.sheets} - {board.sheet.name for board in boards}
     return [

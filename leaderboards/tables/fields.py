@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from arena.leaderboards.tables import wording
-from arena.ranking.rows import Row, parameters_of
+from arena.ranking.rows import Row
 from arena.ranking.standings import Standing
 from arena.ranking.studies import spelt
 from arena.store.records import Entry
@@ -61,7 +61,7 @@ def score(column: Column) -> Field:
 def parameter(role: str, key: str) -> Field:
     def own(line: Line) -> dict[str, Any]:
         if role == "attack":
-            return parameters_of(line.attack) if line.attack else {}
+            return line.attack.parameters if line.attack else {}
         return dict(line.row["parameters"])
 
     def text(line: Line) -> str:

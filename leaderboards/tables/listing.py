@@ -148,7 +148,7 @@ class Listing:
         repeated = {family for family in families if families.count(family) > 1}
         if len(repeated) != 1:
             return []
-        own = [entry.parameters for entry in distinct if entry.family in repeated]
+        own = [entry.texts for entry in distinct if entry.family in repeated]
         return [key for key in own[0] if len({values.get(key) for values in own}) > 1]
 
 

@@ -88,7 +88,7 @@ def warnings(board: Board) -> list[str]:
     info, accuracy, found = board.info, board.undefended_accuracy, []
     if accuracy is None:
         return []
-    chance = info.majority or 1 / max(2, len(info.class_names))
+    chance = info.majority
     if accuracy - chance < LEARNT_SHARE * (1 - chance):
         found.append(
             f"The undefended model has barely learnt: it is {accuracy:.0%} accurate, and always "

@@ -1,16 +1,14 @@
 """Entering a run's defenses and attacks on a board's roster."""
 
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from arena.api.attack import Attack
 from arena.api.defense import Defense
-from arena.errors import InputError
 from arena.notices import examples
 from arena.plugins import registry
-from arena.plugins.entrants import Entrant, respelt, revived
+from arena.plugins.entrants import Entrant, respelt
 from arena.plugins.identity import code_name, code_version
 from arena.store.records import Entry, Role
 from arena.store.roster import Roster
@@ -55,25 +53,10 @@ def _reviewed(roster: Roster, playing: Iterable[Entrant[Any]]) -> Iterator[Entry
     for entrant in playing:
         present |= entrant.code
     for entry in listed:
-        if not entry.code:
-            yield _dated_by_version(entry)
-        elif any(present.get(name, own) != own for name, own in entry.code.items()):
+        if any(present.get(name, own) != own for name, own in entry.code.items()):
             yield replace(entry, mark="edited")
         elif entry.code.keys() <= present.keys():
             yield replace(entry, mark=None)
-
-
-def _dated_by_version(entry: Entry) -> Entry:
-    """Format 1 kept no source hash, but unchanged code gives the same version again."""
-    known: dict[str, type] = registry.registered(_KINDS[entry.role])
-    names = [entry.family] if entry.family in known else entry.family.split("+")
-    if not known.keys() >= set(names) or any(v.startswith("<") for v in entry.parameters.values()):
-        return entry
-    with suppress(InputError):
-        today: Entrant[Any] = revived(_KINDS[entry.role], names, entry.parameters)
-        if today.version == entry.version:
-            return replace(entry, code=today.code, mark=None)
-    return replace(entry, mark="edited")
 
 
 def _entered(
@@ -85,42 +68,38 @@ def _entered(
     holders = {entry.label: entry for entry in listed.values()}
     stale = [entry for entry in listed.values() if roster.state(entry.version) == "stale"]
     for entrant in entrants:
+        entry = entrant.entry(role)
         if entrant.version not in labels:
-            forebear = next((e for e in stale if _is_replayed_by(e, entrant)), None)
+            forebear = next((e for e in stale if _is_replayed_by(e, entry)), None)
             if forebear and forebear.label not in taken | claimed:
                 labels[entrant.version] = forebear.label
             else:
-                labels[entrant.version] = _free_label(roster, entrant, taken, holders)
+                labels[entrant.version] = _free_label(roster, role, entrant, taken, holders)
             taken.add(labels[entrant.version])
         old, known = listed.get(entrant.version), roster.entries.get(entrant.version)
-        yield Entry(
-            role=role,
-            version=entrant.version,
+        yield replace(
+            entry,
             label=labels[entrant.version],
-            family=entrant.family,
-            summary=" ".join(registry.summary_of(type(m.plugin))[:200] for m in entrant.members),
-            parameters=entrant.parameters,
-            code=entrant.code,
-            spec=(old and old.code and old.spec) or entrant.spec,
+            parts=old.parts if old and old.spec else entry.parts,
             dropped_until=known.dropped_until if known else None,
             played=now,
         )
 
 
-def _is_replayed_by(entry: Entry, entrant: Entrant[Any]) -> bool:
-    same_spec = entry.spec is not None and entry.spec == entrant.spec
-    return entry.family == entrant.family and (same_spec or entry.parameters == entrant.parameters)
+def _is_replayed_by(old: Entry, new: Entry) -> bool:
+    same_spec = old.spec is not None and old.spec == new.spec
+    return old.family == new.family and (same_spec or old.parameters == new.parameters)
 
 
 def _free_label(
-    roster: Roster, entrant: Entrant[Any], taken: set[str], holders: dict[str, Entry]
+    roster: Roster, role: Role, entrant: Entrant[Any], taken: set[str], holders: dict[str, Entry]
 ) -> str:
     """Its own label, or one with more parameters if that would push a live opponent off."""
-    label = entrant.label
-    for _ in entrant.parameters:
+    label, parameters = entrant.label, entrant.entry(role).parameters
+    for _ in parameters:
         if (holder := holders.get(label)) is None:
             break
-        differing = [k for k, v in entrant.parameters.items() if holder.parameters.get(k) != v]
+        differing = [k for k, v in parameters.items() if holder.parameters.get(k) != v]
         protected = holder.role == "attack" and roster.state(holder.version) == "current"
         if not differing or not (protected or label in taken):
             break

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from arena import __version__
 from arena.data.reading import is_public
-from arena.engine.planning.resolution import Choices, board_id
+from arena.engine.planning.board_ids import board_id
+from arena.engine.planning.resolution import Choices
 from arena.engine.protocol.studies import Variant
 from arena.engine.protocol.values import as_toml
 from arena.engine.stages.graph import Setting
@@ -50,7 +51,6 @@ def describe(
             for role, images in setting.splits.roles.items()
             if len(images) and not role.startswith("evaluator_")
         },
-        test_images=len(test),
         majority=int(test.labels.bincount().max()) / len(test),
         epochs=setting.protocol.training.epochs,
         class_names=list(setting.splits.class_names),

@@ -204,7 +204,7 @@ class Plan:
         # The store is asked once: after that, the stage may be running here.
         if stage.key not in self._checked:
             self._checked.add(stage.key)
-            intact = stage.is_stored(self.cache)
+            intact = self.cache.is_intact(stage.key)
             # Elsewhere a divergence is tried again, but a search must replay without running.
             error = self._divergence(stage) if searches and not intact else None
             if intact or error:

@@ -43,8 +43,7 @@ class Recorder:
         defenses = {contest.defense.version: contest.defense for contest in contests}
         attacks = {attack.version: attack for contest in contests for attack in contest.attacks}
         changed, remarks = admit(before, defenses.values(), attacks.values(), self.info.played)
-        boards.write_info(self.info)
-        boards.write_entries(board, before, changed)
+        boards.write(board, self.info, *changed)
         self.roster = Roster([*before.entries.values(), *changed])
         self.written = {slot: m for slot, m in before.records.items() if not before.was_dropped(m)}
         for remark in remarks:
@@ -73,7 +72,7 @@ class Recorder:
         old = self.written.get(match.slot)
         if old is None or replace(old, played=match.played) != match:
             self.written[match.slot] = match
-            self.output.boards.write_match(self.info.id, match)
+            self.output.boards.write(self.info.id, match)
             if announce and match.status != "pending":
                 self.on_match(match, self.roster)
 
@@ -124,7 +123,7 @@ class Recorder:
         return replace(
             match,
             status="done",
-            scores={"accuracy": price.accuracy, **(price.costs or {}), **verdict.scores},
+            scores={"accuracy": price.accuracy, **price.costs, **verdict.scores},
             score_versions=self.score_versions[match.track],
             flags=flags,
             guarantee=price.guarantee,

@@ -11,18 +11,18 @@ from arena.api.defense import Defense
 from arena.api.model import Model
 from arena.api.score import Score
 from arena.data.splits import Splits
+from arena.engine.planning.board_ids import board_id
 from arena.engine.planning.planner import Contest
 from arena.engine.protocol.data import load_splits
 from arena.engine.protocol.schema import Protocol
 from arena.engine.protocol.studies import Variant
 from arena.engine.stages.graph import Setting
-from arena.engine.stages.stage import RESULT_VERSION
 from arena.errors import InputError, require, unknown
 from arena.hashing import digest
 from arena.notices import examples, notice
 from arena.plugins import registry
 from arena.plugins.entrants import Entrant, instantiate, resolve
-from arena.plugins.models import check_cut, model_from, model_version
+from arena.plugins.models import check_cut, model_from
 from arena.store.records import UNDEFENDED, Search
 from arena.store.sheets import ROW_FIELDS
 from arena.tracks.catalogue import GUIDE, TRACKS, track_of
@@ -119,20 +119,6 @@ def _resolve(
         for track, own in by_track.items()
         if own
     ]
-
-
-def board_id(setting: Setting) -> str:
-    """Equal for protocols whose results may be compared, whoever plays in them."""
-    protocol, attacks = setting.protocol, registry.registered(Attack)
-    rules = {track.name: track.rules(setting) for track in TRACKS}
-    rules["training"] = protocol.training.model_dump(exclude_defaults=True)
-    return digest(
-        RESULT_VERSION,
-        setting.splits.fingerprint,
-        [(model_version(model), cut) for model, cut in setting.models],
-        {section: values for section, values in rules.items() if values},
-        {name: values for name, values in protocol.defaults.items() if name in attacks and values},
-    )[:12]
 
 
 def _with_enough_epochs(protocol: Protocol, images: int) -> Protocol:

@@ -14,7 +14,7 @@ from arena.errors import InputError, require, unknown
 
 PRESETS = Path(__file__).parents[2] / "presets"
 MAX_FILE_BYTES = 2**20
-_MAYBE_PATHS = (("data", "name"), ("data", "source_data"), ("classes", "public_data"))
+MAYBE_PATHS = (("data", "name"), ("data", "source_data"), ("classes", "public_data"))
 
 
 def preset_names() -> list[str]:
@@ -114,7 +114,7 @@ def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
 
     for key in table.keys() & {"plugins", "store"}:
         table[key] = anchored(table[key])
-    for section, key in (*_MAYBE_PATHS, ("data", "root")):
+    for section, key in (*MAYBE_PATHS, ("data", "root")):
         if isinstance(table.get(section), dict) and key in table[section]:
             table[section][key] = anchored(table[section][key], may_be_named=key != "root")
 

@@ -1,7 +1,4 @@
-"""The schema of a protocol file.
-
-A board is named by the settings that differ from these defaults, so a default never changes.
-"""
+"""The schema of a protocol file."""
 
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal

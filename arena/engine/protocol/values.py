@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from arena.errors import require
-from arena.plugins.spec import parse_value
+from arena.plugins.literals import parse_value
 
 _FREE_TEXT = ("name", "note")
 _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|.""", re.DOTALL)

@@ -20,7 +20,6 @@ from arena.hashing import checksum
 from arena.seeding import stream
 from arena.store.cache import Receipt, StageCache
 from arena.store.codec import pack, unpack
-from arena.store.format_1 import upgraded_checkpoint
 from arena.store.volume import StoreError
 from arena.training import devices
 
@@ -70,7 +69,7 @@ class _StoreMonitor(Monitor):
             return {}
         checkpoint, seconds = unpack(content)
         self.started -= seconds
-        return upgraded_checkpoint(checkpoint)
+        return dict(checkpoint)
 
 
 @contextmanager

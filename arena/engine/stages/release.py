@@ -9,10 +9,9 @@ from torch import Tensor
 
 from arena.api.defense import Defense, overrides, parts, shapes_training
 from arena.api.images import Images
-from arena.engine.stages.stage import AnyStage, Stage, Workbench, lineage
+from arena.engine.stages.stage import Stage, Workbench, lineage
 from arena.engine.stages.training import Train, TrainingLog
 from arena.seeding import stream
-from arena.store.cache import StageCache
 from arena.training.costs import bytes_sent, client_macs
 from arena.training.deployment import Deployed, accuracy
 from arena.training.interception import Intercepted, intercept
@@ -21,8 +20,7 @@ from arena.training.interception import Intercepted, intercept
 @dataclass(frozen=True, kw_only=True)
 class Price(TrainingLog):
     accuracy: float
-    costs: dict[str, float] | None = None
-    """None where an earlier release ran the stage."""
+    costs: dict[str, float]
 
 
 class Released(Intercepted):
@@ -52,21 +50,8 @@ class Release(Stage[Price, Released]):
     epoch: int | None
     victim_count: int
 
-    @property
-    def parents(self) -> Sequence[AnyStage]:
-        return [self.train]
-
-    @property
-    def plugins(self) -> Sequence[Any]:
-        return self.parts
-
     def settings(self) -> Any:
         return [self.epoch, self.victim_count]
-
-    def is_stored(self, cache: StageCache) -> bool:
-        # Run again, it sends the same, so the attacks on it stay cached.
-        price = self.stored_values(cache)
-        return bool(price and price.costs) and super().is_stored(cache)
 
     def deploy(self, bench: Workbench, data: Images, fresh: bool) -> Deployed:
         trained = self.train.trained(bench, self.parts, self.epoch)

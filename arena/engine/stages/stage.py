@@ -1,12 +1,15 @@
 """A stage: one cached unit of work, named by a hash of everything that decides its result."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
+from arena.api.attack import Attack, Preparation
 from arena.api.context import Context
+from arena.api.defense import Defense
 from arena.api.images import Images
+from arena.api.score import Score
 from arena.data.splits import Splits
 from arena.errors import StageError
 from arena.hashing import digest
@@ -55,12 +58,20 @@ class Stage(Generic[V_co, T_co]):
 
     @property
     def parents(self) -> Sequence["AnyStage"]:
-        return ()
+        return self._held(Stage)
 
     @property
     def plugins(self) -> Sequence[Any]:
         """The plugin instances that run in this stage."""
-        return ()
+        return self._held(Attack | Defense | Preparation | Score)
+
+    def _held(self, kind: Any) -> list[Any]:
+        """The objects of this kind that its fields hold, alone or in a list or mapping."""
+        held: list[Any] = []
+        for value in (getattr(self, one.name) for one in fields(self)):
+            items = value.values() if isinstance(value, Mapping) else value
+            held += items if isinstance(value, Mapping | list | tuple) else [value]
+        return [item for item in held if isinstance(item, kind)]
 
     @property
     def activity(self) -> str:
@@ -82,10 +93,6 @@ class Stage(Generic[V_co, T_co]):
             [identify(plugin) for plugin in self.plugins],
             [parent.key for parent in self.parents],
         )
-
-    def is_stored(self, cache: StageCache) -> bool:
-        """Whether the store has all that it leaves."""
-        return cache.is_intact(self.key)
 
     def stored_values(self, cache: StageCache) -> V_co | None:
         receipt = cache.receipt(self.key)

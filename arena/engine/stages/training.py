@@ -1,7 +1,7 @@
 """The stage that trains a model for one phase."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, TypedDict
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from arena.api.defense import Defense, Phase, training_parts
 from arena.api.images import Images
 from arena.api.model import Normalize, SplitModel, evaluating
-from arena.engine.stages.stage import AnyStage, Stage, Workbench
+from arena.engine.stages.stage import Stage, Workbench
 from arena.state import capture, snapshot
 from arena.training.deployment import Trained, accuracy
 from arena.training.federated import Federation
@@ -47,10 +47,6 @@ class Train(Stage[TrainingLog, States]):
     kept_epochs: tuple[int, ...] = ()
 
     @property
-    def parents(self) -> Sequence[AnyStage]:
-        return [self.previous] if self.previous else []
-
-    @property
     def plugins(self) -> Sequence[Any]:
         return [self.blueprint.model, *training_parts(self.phase.defense)]
 
@@ -60,7 +56,7 @@ class Train(Stage[TrainingLog, States]):
 
     def settings(self) -> Any:
         phase = {key: value for key, value in vars(self.phase).items() if key != "defense"}
-        return [self.blueprint.cut, phase, self.recipe.described(), self.role, self.kept_epochs]
+        return [self.blueprint.cut, phase, asdict(self.recipe), self.role, self.kept_epochs]
 
     def run(self, bench: Workbench) -> tuple[TrainingLog, States]:
         federation = self.federation(bench)

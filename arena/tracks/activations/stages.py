@@ -1,6 +1,6 @@
 """Stages of the activation track: each attack reconstructs, and its images are measured."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypedDict
@@ -14,7 +14,7 @@ from arena.api.score import Score
 from arena.api.views import ActivationView, ArchitectureView, PriorView
 from arena.engine.stages.prior import PublicGan
 from arena.engine.stages.release import Release
-from arena.engine.stages.stage import AnyStage, Stage, Verdict, Workbench
+from arena.engine.stages.stage import Stage, Verdict, Workbench
 from arena.scoring.reconstructions import control_scores, measure, pictures
 from arena.seeding import stream_seed
 from arena.tracks.activations.attempt import Attempt
@@ -45,14 +45,6 @@ class Reconstruct(Stage[Attacked, Reconstructions]):
     gan: PublicGan | None = None
     earlier: "Reconstruct | None" = None
     """The same attack at half the budget."""
-
-    @property
-    def parents(self) -> Sequence[AnyStage]:
-        return [stage for stage in (self.release, self.gan, self.earlier) if stage]
-
-    @property
-    def plugins(self) -> Sequence[Any]:
-        return [self.attack]
 
     @property
     def activity(self) -> str:
@@ -111,10 +103,6 @@ class Guess(Stage[Verdict, None]):
     scores: Mapping[str, Score]
     victim_count: int
 
-    @property
-    def plugins(self) -> Sequence[Any]:
-        return list(self.scores.values())
-
     def settings(self) -> Any:
         return [list(self.scores), self.victim_count]
 
@@ -144,10 +132,6 @@ class Measure(Stage[Measured, Evidence]):
     attempt: Reconstruct
     controls: Guess
     ranks_by: str
-
-    @property
-    def parents(self) -> Sequence[AnyStage]:
-        return [self.attempt, self.controls]
 
     def settings(self) -> Any:
         return self.ranks_by

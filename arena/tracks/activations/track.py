@@ -12,6 +12,7 @@ from arena.engine.stages.release import Release
 from arena.errors import require, unknown
 from arena.plugins.annotations import view_among
 from arena.plugins.entrants import Entrant
+from arena.plugins.identity import identify
 from arena.store.sheets import Sheet
 from arena.tracks.activations.ladder import Ladder, budget_of, climb
 from arena.tracks.activations.sheet import column_of, describe, scores_of
@@ -34,10 +35,8 @@ class ActivationTrack(Track):
 
     def rules(self, setting: Setting) -> dict[str, Any]:
         section = setting.protocol.activations
-        rules = section.model_dump(exclude_defaults=True)
-        if ranking := setting.scores.get(section.rank_by):
-            rules["rank_by"] = ranking.version
-        return rules
+        ranking = scores_of(setting.scores)[section.rank_by]
+        return section.model_dump() | {"rank_by": identify(ranking)}
 
     def check(self, setting: Setting, attacks: Sequence[Entrant[Attack]]) -> None:
         require(

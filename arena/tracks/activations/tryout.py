@@ -1,17 +1,15 @@
 """Trying one setting of a defense, on validation images alone."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
 
 from arena.api.attack import Attack
 from arena.api.score import Score
 from arena.attacks.refiner import Refiner
 from arena.engine.stages.graph import Graph
 from arena.engine.stages.release import Release
-from arena.engine.stages.stage import AnyStage, Stage, Workbench
+from arena.engine.stages.stage import Stage, Workbench
 from arena.plugins import registry
 from arena.plugins.entrants import instantiate
 from arena.scoring.reconstructions import measure
@@ -34,14 +32,6 @@ class Tryout(Stage[Tried, None]):
     release: Release
     guide: Attack
     score: Score
-
-    @property
-    def parents(self) -> Sequence[AnyStage]:
-        return [self.release]
-
-    @property
-    def plugins(self) -> Sequence[Any]:
-        return [self.guide, self.score]
 
     def run(self, bench: Workbench) -> tuple[Tried, None]:
         validation, auxiliary = bench.images("validation"), bench.images("auxiliary")

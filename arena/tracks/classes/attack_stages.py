@@ -14,7 +14,7 @@ from arena.api.defense import overrides, training_parts
 from arena.api.views import ClassView, LabelView, Target
 from arena.engine.stages.prior import PublicGan
 from arena.engine.stages.release import Release
-from arena.engine.stages.stage import AnyStage, NoValues, Stage, Workbench
+from arena.engine.stages.stage import NoValues, Stage, Workbench
 from arena.engine.stages.training import Train
 from arena.scoring.answers import checked_images, still_improving
 from arena.training.deployment import accuracy, in_batches, label_oracle
@@ -36,10 +36,6 @@ class Viewing(Stage[V, T]):
     gan: PublicGan
     attacked_classes: int
     images_per_class: int
-
-    @property
-    def parents(self) -> Sequence[AnyStage]:
-        return [*self.targets, self.gan]
 
     def settings(self) -> Any:
         return [self.attacked_classes, self.images_per_class]
@@ -85,10 +81,6 @@ class Prepare(Viewing[NoValues, Any]):
     preparation: Preparation
 
     @property
-    def plugins(self) -> Sequence[Any]:
-        return [self.preparation]
-
-    @property
     def activity(self) -> str:
         return repr(self.preparation)
 
@@ -110,14 +102,6 @@ class Invert(Viewing[Inverted, Tensor]):
     values_type = Inverted
     attack: Attack
     prepared: Mapping[str, Prepare]
-
-    @property
-    def parents(self) -> Sequence[AnyStage]:
-        return [*super().parents, *self.prepared.values()]
-
-    @property
-    def plugins(self) -> Sequence[Any]:
-        return [self.attack]
 
     @property
     def activity(self) -> str:
@@ -162,10 +146,6 @@ class Query(Invert):
 
     name = "Query"
     release: Release
-
-    @property
-    def parents(self) -> Sequence[AnyStage]:
-        return [*super().parents, self.release]
 
     def attacked_model(self, bench: Workbench) -> Target:
         return self.release.victim(bench)

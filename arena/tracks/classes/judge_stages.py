@@ -1,15 +1,14 @@
 """Stages of the class track that score: the evaluator, the controls, and an attack's images."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 
 from arena.api.images import to_bytes
 from arena.api.views import Target
-from arena.engine.stages.stage import AnyStage, Stage, Verdict, Workbench
+from arena.engine.stages.stage import Stage, Verdict, Workbench
 from arena.engine.stages.training import Train
 from arena.scoring.classes import Judge, reference_of, retrieve
 from arena.tracks.classes.attack_stages import Invert, Viewing
@@ -34,13 +33,6 @@ class Calibrate(Stage[Calibration, dict[str, Tensor]]):
     kind = "score"
     values_type = Calibration
     evaluator: Train
-
-    @property
-    def parents(self) -> Sequence[AnyStage]:
-        return [self.evaluator]
-
-    def settings(self) -> Any:
-        return list(self.values_type.__annotations__)  # An earlier result may lack a value.
 
     def _model(self, bench: Workbench) -> Target:
         return self.evaluator.trained(bench, ()).deploy(bench.images("test"), fresh=True)
@@ -75,10 +67,6 @@ class Controls(Viewing[ControlScores, dict[str, Tensor]]):
     values_type = ControlScores
     calibration: Calibrate
 
-    @property
-    def parents(self) -> Sequence[AnyStage]:
-        return [*super().parents, self.calibration]
-
     def grid(self, images: Tensor) -> Tensor:
         """The first few images of the first few classes, as classes × images × C × H × W."""
         by_class = images.unflatten(0, (self.attacked_classes, self.images_per_class))
@@ -111,10 +99,6 @@ class Assess(Stage[Verdict, Evidence]):
     values_type = Verdict
     attempt: Invert
     controls: Controls
-
-    @property
-    def parents(self) -> Sequence[AnyStage]:
-        return [self.attempt, self.controls]
 
     def run(self, bench: Workbench) -> tuple[Verdict, Evidence]:
         found, images = bench.values(self.attempt), bench.tensors(self.attempt)

@@ -13,8 +13,8 @@ from arena.errors import require
 from arena.models.pretrained import architecture_of
 from arena.plugins.annotations import view_among
 from arena.plugins.entrants import Entrant
-from arena.plugins.identity import label
-from arena.plugins.models import check_cut, is_named_fully, model_from, model_version
+from arena.plugins.identity import identify, label
+from arena.plugins.models import check_cut, model_from
 from arena.store.sheets import Sheet
 from arena.tracks.classes.attack_stages import Invert, Prepare, Query
 from arena.tracks.classes.judge_stages import Assess, Calibrate, Controls
@@ -32,11 +32,9 @@ class ClassTrack(Track):
 
     def rules(self, setting: Setting) -> dict[str, Any]:
         # The fingerprint covers which images these name, wherever they are kept.
-        elsewhere = {"private", "public", "public_data", "extra_models"}
-        rules = setting.protocol.classes.model_dump(exclude=elsewhere, exclude_defaults=True)
-        if not is_named_fully(evaluator := _evaluator(setting)):
-            rules["evaluator_version"] = model_version(evaluator)
-        return rules
+        elsewhere = {"private", "public", "public_data", "extra_models", "evaluator"}
+        rules = setting.protocol.classes.model_dump(exclude=elsewhere)
+        return rules | {"evaluator": identify(_evaluator(setting))}
 
     def check(self, setting: Setting, attacks: Sequence[Entrant[Attack]]) -> None:
         evaluator, models = _evaluator(setting), [model for model, _ in setting.models]

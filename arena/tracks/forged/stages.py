@@ -9,7 +9,7 @@ from torch import Tensor
 
 from arena.api.defense import Step, Sum, overrides, parts
 from arena.api.servers import ForgeView, ServerView, Turn
-from arena.engine.stages.stage import AnyStage, Workbench
+from arena.engine.stages.stage import Workbench
 from arena.engine.stages.training import Train
 from arena.errors import StageError, location
 from arena.seeding import stream
@@ -83,10 +83,6 @@ class MeasureAlarms(Measure):
     name = "MeasureAlarms"
     honest: Sequence[Train]
     """With other seeds."""
-
-    @property
-    def parents(self) -> Sequence[AnyStage]:
-        return [*super().parents, *self.honest]
 
     def run(self, bench: Workbench) -> tuple[Measured, Evidence]:
         measured, evidence = super().run(bench)

@@ -68,7 +68,7 @@ class ForgedTrack(SeatedTrack):
         return replace(sheet, columns=[*sheet.columns, *alarms], notes=notes)
 
     def rules(self, setting: Setting) -> dict[str, Any]:
-        return setting.protocol.forged.model_dump(exclude_defaults=True)
+        return setting.protocol.forged.model_dump()
 
     def pairings(self, graph: Graph, attacks: Sequence[Entrant[Attack]]) -> Iterator[Pairing]:
         detects = any(overrides(part, "judge_gradient") for part in parts(graph.defense.plugin))
