@@ -25,6 +25,10 @@ FILES = {"model.pt2", "client.pt2", "server.pt2", "model.safetensors"}
 FILES |= {"reconstructions.npz", "scores.csv", "protocol.toml", "row.json"}
 
 
+def exported():
+    return {path.name for path in Path("to").glob("[!.]*")}
+
+
 @dataclass
 class Bytes(Defense):
     """Sends every other row and column, as four-bit integers."""
@@ -130,7 +134,7 @@ def test_the_exported_model_runs_without_the_arena_and_the_protocol_replays_noth
     play = ["run", "smoke", "--serial", "-a", "linear", "--plugin", "hers.py", "--plugin"]
     assert main([*play, "frozen.py", "-d", "bottleneck+hers", "-d", "frozen"]) == 0
     assert main(["export", "-d", "bottleneck+hers", "--to", "to"]) == 0
-    assert {path.name for path in Path("to").iterdir()} == FILES
+    assert exported() == FILES
     program = """if True:
         import sys, torch
         sys.modules["arena"] = sys.modules["hers"] = None
@@ -160,7 +164,7 @@ def test_the_exported_model_runs_without_the_arena_and_the_protocol_replays_noth
 
     assert main(["export", "-d", "frozen", "--to", "to"]) == 1
     assert "frozen has no model.pt2, client.pt2. " in capsys.readouterr().err
-    assert {path.name for path in Path("to").iterdir()} == FILES - {"model.pt2", "client.pt2"}
+    assert exported() == FILES - {"model.pt2", "client.pt2"}
 
 
 @pytest.mark.slow
@@ -171,7 +175,7 @@ def test_a_first_store_gives_its_model_and_says_what_to_replay(arena, capsys):
     Path("old.py").touch()  # The store names this file of hers too.
     assert main(["export", "-d", "laplace+topk", "--to", "to"]) == 1
     assert "classifier.weight" in load_file("to/model.safetensors")
-    assert {path.name for path in Path("to").iterdir()} == FILES - {
+    assert exported() == FILES - {
         "reconstructions.npz",
         "scores.csv",
     }

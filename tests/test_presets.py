@@ -37,9 +37,7 @@ def test_presets_resolve(preset, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "preset", [name for name in preset_names() if name not in OFFLINE]
-)
+@pytest.mark.parametrize("preset", [name for name in preset_names() if name not in OFFLINE])
 def test_presets_run_at_a_tiny_budget(preset, tmp_path):
     protocol, token = load_protocol(preset), {"width": 0.1}
     budgets = {name: {"steps": 1} for name in ("gmi", "kedmi", "multi_target", "refiner")}

@@ -13,7 +13,7 @@ import pytest
 from arena import results
 from arena.cli.main import main
 from arena.defenses.laplace import Laplace
-from arena.leaderboards.pages.report import build_report
+from arena.leaderboards.pages.report import Report
 from arena.leaderboards.tables import explaining
 from arena.leaderboards.tables.formats import as_latex
 from arena.leaderboards.tables.listing import COSTS, Listing, board_table
@@ -69,7 +69,7 @@ def test_every_term_is_defined_and_entries_show_their_own_parameters(arena):
         assert undefined == {"Defense", "Notes"}
         assert terms.keys() >= {"none", "Pareto"}
         assert board.sheet.about.count(". ") == 1
-    page = build_report(boards[:1], None)["report.html"].decode()
+    page = Report(boards[:1]).files()["report.html"].decode()
     assert "Add independent Laplace" in page
     assert "scale=0.3, in_training=false" in page
     assert "warmup_steps" not in page
@@ -78,7 +78,7 @@ def test_every_term_is_defined_and_entries_show_their_own_parameters(arena):
 def test_two_seeds_give_their_range_and_a_long_board_says_what_it_leaves_out():
     seeds = [match("none", accuracy=a, seed=seed) for seed, a in enumerate((0.4, 0.716))]
     assert board_table(ranked(seeds)[0]).cells[0][2] == "55.8% (40.0%–71.6%)"
-    files = build_report(ranked([match(f"d{i}", mse=i / 999) for i in range(25)] + seeds[:1]), None)
+    files = Report(ranked([match(f"d{i}", mse=i / 999) for i in range(25)] + seeds[:1])).files()
     assert b"Bars show" not in files["report.html"]
     drawn = base64.b64decode(re.search(rb'<img alt="Plot[^,]+,([^"]+)', files["report.html"])[1])
     assert b"6 more; see the table" in drawn

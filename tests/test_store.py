@@ -81,7 +81,8 @@ def test_where_and_how_fast_changes_no_key(arena):
 def test_every_damaged_file_is_noticed_and_rebuilt(arena, damage):
     expected = scores(arena.play())
     files = [path for path in arena.out.rglob("*") if path.is_file()]
-    assert len(files) == 16
+    files = [path for path in files if path.name not in (".gitignore", "lock")]
+    assert len(files) == 17
     for path in files:
         content = bytearray(path.read_bytes())
         if damage == "flip":

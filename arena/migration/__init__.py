@@ -1,1 +1,4 @@
-"""All that the arena knows of what earlier releases wrote."""
+"""All that the arena knows of what earlier releases wrote.
+
+Old records are converted as they are read, and are never rewritten.
+"""

@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
+from arena.migration.records import upgraded, upgraded_board
 from arena.store.records import BoardInfo, Entry, Match, from_json, to_json
 from arena.store.roster import Roster
 from arena.store.volume import Volume
 
 
 def roster_from(entries: Iterable[Any], matches: Iterable[Any]) -> Roster:
-    """From records as JSON."""
+    """From records as JSON, of any format."""
+    entries, matches = upgraded(entries, matches)
     return Roster([from_json(Entry, e) for e in entries], [from_json(Match, m) for m in matches])
 
 
@@ -22,7 +24,7 @@ class Boards:
 
     def info(self, board: str) -> BoardInfo | None:
         value = self.volume.read_json(f"{self.folder}/{board}/board.json")
-        return None if value is None else from_json(BoardInfo, value)
+        return None if value is None else from_json(BoardInfo, upgraded_board(value))
 
     def infos(self) -> list[BoardInfo]:
         """Every board's, in the order in which they were last played."""

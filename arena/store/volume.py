@@ -13,7 +13,7 @@ from arena.store.atomic import Unwritable, private_mode, protect, replacing
 from arena.store.folder import in_the_way
 from arena.store.names import is_ours
 
-FORMAT = 2
+FORMAT = 3
 FOLDERS = ("stages", "checkpoints", "boards", "audits")
 _MARKER = "format.json"
 

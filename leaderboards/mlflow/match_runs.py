@@ -11,6 +11,7 @@ from typing import Any
 from arena.leaderboards.mlflow.tracking import Tracking
 from arena.leaderboards.pages.pictures import thumbnail
 from arena.leaderboards.tables.wording import attack_name
+from arena.migration.records import in_tags
 from arena.store.boards import roster_from
 from arena.store.cache import StageCache
 from arena.store.records import BoardInfo, Entry, Match, to_json
@@ -39,7 +40,7 @@ def _records_in(run: Any) -> tuple[list[Any], list[Any]]:
     """The entries and the match that a run carries, as JSON."""
     pieces = (run.data.tags.get(f"{_RECORD}.{n}") for n in itertools.count())
     if not (text := "".join(itertools.takewhile(bool, pieces))):
-        return [], []
+        return in_tags(run.data.tags, run.data.params)
     entries, match = json.JSONDecoder().raw_decode(text)[0]  # A longer record may have left tags.
     return entries, [match]
 

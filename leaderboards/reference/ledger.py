@@ -20,6 +20,7 @@ from arena.leaderboards.reference.records import (
     leakage_of,
     read_record,
 )
+from arena.migration.records import upgraded_board
 from arena.ranking.boards import Board, rank_all
 from arena.store.folder import Folder
 from arena.store.records import UNDEFENDED, BoardInfo, Match, from_json
@@ -204,7 +205,8 @@ def _read(folder: Path) -> Ledger:
         text = (folder / ABOUT).read_text(encoding="utf-8-sig")
         about = TypeAdapter(About).validate_python(tomllib.loads(text))
         path = folder / INFO
-        info = from_json(BoardInfo, json.loads(path.read_bytes())) if path.is_file() else None
+        described = path.is_file() and upgraded_board(json.loads(path.read_bytes()))
+        info = from_json(BoardInfo, described) if described else None
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"Cannot read {ABOUT} or {INFO} in {folder}: {error}") from error
     records = [read_record(path) for path in sorted(folder.glob("*.json")) if path.name != INFO]

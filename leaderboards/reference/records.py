@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field, ValidationError, with_config
 
 from arena.errors import InputError, require
 from arena.hashing import digest
+from arena.migration.records import upgraded_record
 from arena.store.records import Entry, Match, from_json, to_json
 from arena.store.sheets import ROW_FIELDS
 
@@ -100,7 +101,7 @@ def read_record(path: Path) -> Record:
     require(path.is_file(), f"There is no record at {path}")
     require(path.stat().st_size <= MAX_BYTES, f"{path} is over 4 MiB, the limit for a record")
     try:
-        record = from_json(Record, json.loads(path.read_bytes()))
+        record = from_json(Record, upgraded_record(json.loads(path.read_bytes())))
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
