@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from arena import tournament
 from arena.cli.main import main
-from arena.leaderboards.pages.report import build_report
+from arena.leaderboards.pages.report import Report
 from arena.leaderboards.reference.ledger import ledgers
 from arena.plugins import registry
 from support import (
@@ -253,7 +253,7 @@ def test_no_cell_of_a_long_board_is_out_of_sight_or_broken_mid_word(page, media,
         for i, name in enumerate(["none", *names])
         for seed in range(3)
     ]
-    Path("page.html").write_bytes(build_report(ranked(played), None)["report.html"])
+    Path("page.html").write_bytes(Report(ranked(played)).files()["report.html"])
     page.set_viewport_size({"width": width, "height": 800})
     page.emulate_media(media=media)
     page.goto(Path("page.html").absolute().as_uri())

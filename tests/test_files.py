@@ -6,15 +6,17 @@ import os
 import re
 import stat
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arena import InputError, tournament
+from arena import InputError, audit, tournament
 from arena.cli.main import main
 from arena.leaderboards.publishing import Publisher
 from arena.notices import without_passwords, without_paths
@@ -197,6 +199,61 @@ def test_a_page_of_her_images_holds_no_picture_and_no_path(digits, tmp_path, mon
     assert main([*RUN, *own, "--set", "share_pictures=true"]) == 1
     assert "data:image/png" in Path("arena-out/report.html").read_text()
     assert not list(Path("arena-out").rglob("*.png"))
+
+
+AUDIT = ["audit", "--cut", "0", "--images", "own.npz", "--victims", "4", "-a", "linear"]
+
+
+@pytest.fixture
+def models(digits):
+    np.savez("own.npz", images=digits.pixels[::70, :, 4:12, 4:12])
+    Path("hers.py").write_text(
+        "from torch import nn\ndef wide(): return nn.Sequential(nn.Conv2d(1, 9, 3, padding=1))\n"
+    )
+
+
+def test_an_audit_keeps_her_files_its_pictures_private_and_its_stages(models, capsys):
+    wide = [*AUDIT, "--model", "hers.py:wide"]
+    torch.save(torch.nn.Sequential(torch.nn.Conv2d(1, 9, 3, padding=1)).state_dict(), "w.pt")
+    wide += ["--weights", "w.pt"]
+    notes = hers("arena-out/audit.json")
+    assert main(wide) == 2
+    assert contents("arena-out") == {notes.name: b"hers"}
+    assert main([*wide, "--force"]) == 0
+    page = Path("arena-out/audit.html").read_text()
+    assert "image/png" not in page and 'src="private-pictures/audit/' in page
+    assert readable_by_others("arena-out") == []
+    assert main(["store", "--prune"]) == 0
+    assert main([*wide, "--share-pictures"]) == 0
+    assert "Every stage is cached" in capsys.readouterr().err
+    assert "image/png" in Path("arena-out/audit.html").read_text()
+    assert not list(Path("arena-out").rglob("*.png"))
+
+
+def test_an_audit_gates_on_its_own_rows_when_another_ends_at_once(models, monkeypatch, capsys):
+    write, rivals = Folder.write, []
+
+    def overtaken(folder, files, **options):
+        write(folder, files, **options)
+        if files and not rivals:
+            rivals.append(torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1)))
+            audit(rivals[0], "0", "own.npz", victims=4, attacks=["linkage"])
+
+    monkeypatch.setattr(Folder, "write", overtaken)
+    assert main([*AUDIT, "--model", "hers.py:wide", "--fail-on", "exact", "--format", "json"]) == 3
+    assert [row["severity"] for row in json.loads(capsys.readouterr().out)] == ["exact"]
+    assert json.loads(Path("arena-out/audit.json").read_text())[0]["severity"] != "exact"
+
+
+def test_writers_at_once_refuse_nothing_and_mix_nothing():
+    def write(number):
+        for _ in range(10):
+            Folder(Path("to")).claim("ab")
+            Folder(Path("to")).write(dict.fromkeys("ab", bytes([number])), ["*"])
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(write, range(3)))
+    assert len(set(contents("to").values())) == 1
 
 
 def test_a_folder_that_is_set_up_for_a_team_stays_open_to_it(arena, tmp_path):

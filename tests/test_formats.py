@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 import pytest
 from markdown_it import MarkdownIt
 
-from arena.leaderboards.pages.report import build_report
+from arena.leaderboards.pages.report import Report
 from arena.leaderboards.tables import formats
 from arena.leaderboards.tables.listing import Listing, board_table
 from support import HOSTILE_NAMES, info, match, ranked
@@ -81,13 +81,13 @@ def test_names_stay_text_in_latex(board):
 
 
 def test_the_report_is_self_contained_and_names_stay_text(board):
-    files = build_report([board], None)
+    files = Report([board]).files()
     page = Page(files["report.html"].decode())
     assert set(HOSTILE_NAMES) <= set(page.texts)
     assert "script" not in page.tags
     assert sum(source.startswith("data:") for source in page.sources) == 5
     assert {s for s in page.sources if not s.startswith("data:")} == files.keys() - {"report.html"}
-    alone = Page(build_report([board], None, Listing([]))["report.html"].decode())
+    alone = Page(Report([board], None, Listing([])).files()["report.html"].decode())
     assert all(source.startswith("data:") for source in alone.sources)
     for plot in ("trade-off", "epochs"):
         assert files[f"plots/activations-{plot}.pdf"].startswith(b"%PDF")
@@ -95,5 +95,5 @@ def test_the_report_is_self_contained_and_names_stay_text(board):
 
 def test_a_board_of_failures_still_renders():
     (board,) = ranked([match("none", status="failed")])
-    assert b"it broke" in build_report([board], None)["report.html"]
+    assert b"it broke" in Report([board]).files()["report.html"]
     assert '"rank": null' in formats.as_json(board.rows)

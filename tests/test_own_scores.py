@@ -7,7 +7,7 @@ import pytest
 
 from arena import InputError, Score, check, results
 from arena.cli.main import main
-from arena.leaderboards.pages.report import build_report
+from arena.leaderboards.pages.report import Report
 from arena.ranking.boards import boards_of
 from support import ROOT, matches_of, require_weights, rows
 
@@ -45,7 +45,7 @@ def test_her_score_joins_every_table_without_replaying_an_attack_and_may_rank(ar
         capsys.readouterr()
         assert main(["board", "--out", str(arena.out), "--format", form]) == 0
         assert "overlap" in capsys.readouterr().out
-    page = build_report(boards_of(summary.played), None)["report.html"].decode()
+    page = Report(boards_of(summary.played)).files()["report.html"].decode()
     assert "overlap ↓" in page
     assert "How much {ink} the &lt;two&gt; share." in page
 

@@ -12,7 +12,7 @@ from arena.engine.runners.schedule import Schedule
 from arena.engine.stages.graph import Pairing
 from arena.engine.stages.release import Release
 from arena.engine.stages.stage import Stage, Verdict
-from arena.leaderboards.pages.report import build_report
+from arena.leaderboards.pages.report import Report
 from arena.leaderboards.tables.listing import board_table
 from arena.ranking.boards import boards_of
 from arena.store.sheets import Column, Note, Sheet
@@ -105,7 +105,7 @@ def test_a_new_track_with_a_growing_plan_needs_no_change_to_the_engine(arena, to
     TRACKS[-1:] = []  # Boards need nothing of a track but what they have stored.
     boards = boards_of(summary.played)
     assert "Glow ↓" in board_table(boards[-1]).headings
-    page = build_report(boards, summary.played.output.results)["report.html"]
+    page = Report(boards, summary.played.output.results).files()["report.html"]
     assert b"Darkness scores 0.0." in page
     TRACKS.append(Toy())
     again = arena.play(DEFENSES, [Peer(), "linear"], accuracy_budget=100)

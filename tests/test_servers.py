@@ -13,7 +13,7 @@ from arena.attacks.fora import mmd
 from arena.cli.main import main
 from arena.defenses.splitout import outlier_factor
 from arena.engine.stages.stage import Workbench
-from arena.leaderboards.pages.report import build_report
+from arena.leaderboards.pages.report import Report
 from arena.leaderboards.tables.wording import notes
 from arena.ranking.boards import boards_of
 from arena.toolkit.stand_in import as_positives
@@ -166,7 +166,7 @@ def test_an_alarm_stops_the_training_and_a_false_one_has_its_price(arena, capsys
     )
     boards = boards_of(summary.played)
     assert any("accuracy means little" in note for note in notes(boards[-1]))
-    assert b"caught 50.0%" in build_report(boards, None)["report.html"]
+    assert b"caught 50.0%" in Report(boards).files()["report.html"]
 
     arena.play(["laplace"], data__size=8)
     arena.play([], attacks, training__epochs=3)

@@ -15,7 +15,7 @@ from arena import Defense, InputError, Model, register, results
 from arena.cli.main import main
 from arena.engine.protocol.studies import read_variants
 from arena.engine.protocol.values import parse_override
-from arena.leaderboards.pages.shelf import save_reports
+from arena.leaderboards.pages.saving import save_reports
 from arena.leaderboards.tables import wording
 from arena.leaderboards.tables.formats import as_markdown
 from arena.leaderboards.tables.listing import board_table
@@ -224,7 +224,9 @@ def test_few_images_get_more_epochs_unless_she_has_chosen_them(arena):
     ],
 )
 def test_a_board_warns_at_its_top(accuracy, majority, images, expected):
-    (own,) = ranked([match("none", accuracy=accuracy)], info(majority=majority, test_images=images))
+    (own,) = ranked(
+        [match("none", accuracy=accuracy)], info(majority=majority, image_counts={"test": images})
+    )
     assert len(wording.warnings(own)) == len(expected)
     top = as_markdown(board_table(own)).partition("| Rank")[0]
     assert all(words in top for words in expected)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from arena import Defense, InputError, register, require, results
 from arena.cli.main import main
-from arena.leaderboards.pages.report import build_report
+from arena.leaderboards.pages.report import Report
 from arena.leaderboards.tables.listing import board_table
 from arena.plugins.entrants import resolve, with_values
 from arena.plugins.ranges import Range, declared
@@ -149,8 +149,7 @@ def test_several_parameters_find_more_than_one_alone_and_replay_alike(arena, dia
     assert row["parameters"]["a"] == max(p.score for p in search.points if p.accuracy >= 0.87) > 3
     assert tuned(arena, "dial(a=tune, b=tune)")[0].run == 0
     assert (
-        b"Every setting that was tried"
-        in build_report(boards_of(summary.played), None)["report.html"]
+        b"Every setting that was tried" in Report(boards_of(summary.played)).files()["report.html"]
     )
 
 
@@ -254,7 +253,7 @@ def test_a_price_within_sampling_error_of_the_edge_is_flagged():
         *(match(f"typed {a}", accuracy=a) for a in (0.98, 0.952, 0.948, 0.9)),
         *(match(f"tuned {a}", accuracy=a, search=search) for a in (0.94, 0.88)),
     ]
-    board = ranked(played, info(test_images=500, image_counts={"validation": 500}))[0]
+    board = ranked(played, info(image_counts={"validation": 500, "test": 500}))[0]
     assert {row["defense"]: (row["status"], row["flags"]) for row in board.rows} == {
         "none": ("ranked", []),
         "typed 0.98": ("ranked", []),

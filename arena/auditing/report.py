@@ -9,11 +9,12 @@ from arena.auditing.grading import REBUILD, answers, best
 from arena.auditing.severity import Grade, detail_of, grade_of
 from arena.auditing.utility import MEANINGS as AGREEMENTS
 from arena.engine.stages.stage import Workbench
-from arena.leaderboards.pages.pictures import png_uri
-from arena.leaderboards.pages.render import render
+from arena.leaderboards.pages.pictures import as_png
+from arena.leaderboards.pages.render import Page
 from arena.leaderboards.tables.wording import FLAGS, Table, number
 from arena.notices import examples
 from arena.scoring.reconstructions import pictures
+from arena.store.folder import Files
 from arena.store.records import UNDEFENDED, Match
 from arena.store.sheets import Column
 from arena.tracks.activations import sheet
@@ -104,12 +105,14 @@ def _notes(rows: Sequence[Row], defended: bool) -> Iterator[str]:
     yield "More auxiliary images, a larger budget or a new attack may recover more."
 
 
-def page(findings: Sequence[Finding], rows: Sequence[Row], subtitle: str) -> str:
+def page_files(
+    page: Page, findings: Sequence[Finding], rows: Sequence[Row], subtitle: str
+) -> Files:
     details = [
-        {"row": row, "defense": defense_name(row), **_evidence(finding)}
+        {"row": row, "defense": defense_name(row), **_evidence(page, finding)}
         for finding, row in zip(findings, rows, strict=True)
     ]
-    return render(
+    return page.render(
         "audit.html",
         summary=summary(rows),
         table=table(rows),
@@ -119,7 +122,7 @@ def page(findings: Sequence[Finding], rows: Sequence[Row], subtitle: str) -> str
     )
 
 
-def _evidence(finding: Finding) -> dict[str, Any]:
+def _evidence(page: Page, finding: Finding) -> dict[str, Any]:
     plan, defense = finding.plan, finding.matches[0].defense
     attacks = [_scores(match, defense) for match in answers(finding.worst, REBUILD)]
     if (clearest := best(finding.worst, REBUILD)) is None:
@@ -132,7 +135,8 @@ def _evidence(finding: Finding) -> dict[str, Any]:
     most = 6 if found.shape[-1] > 96 else None
 
     def strip(prefix: str) -> str:
-        return png_uri([shown[prefix + n][:most].numpy() for n in ("originals", "reconstructions")])
+        strips = [shown[prefix + name][:most].numpy() for name in ("originals", "reconstructions")]
+        return page.picture(as_png(strips))
 
     shows_all = len(shown["worst_originals"][:most]) == len(found)
     strips = {"worst": strip("worst_"), "first": None if shows_all else strip("")}

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 import torch
 from torch import Tensor, nn
@@ -16,33 +16,45 @@ from arena.auditing.accuracy import known_classes, with_answers
 from arena.auditing.contests import contests_of, protocol_of
 from arena.auditing.cuts import Cut, cut_at
 from arena.auditing.estimate import forecast
-from arena.auditing.findings import findings_of
+from arena.auditing.findings import Row, findings_of
 from arena.auditing.framing import framed
 from arena.auditing.loading import frozen_copy, subject_of
 from arena.auditing.roles import named_duplicates, splits_of
 from arena.auditing.sight import entering, require_sight
 from arena.auditing.subject import Subject
 from arena.data.collection import Collection, Geometry
-from arena.data.reading import Reader
+from arena.data.reading import Reader, is_public
 from arena.data.splits import Splits
 from arena.engine.planning.planner import Plan
 from arena.engine.runners.job import Job
 from arena.engine.runners.serial import run_serially
 from arena.errors import require
+from arena.leaderboards.pages.render import Page, pictures_beside
 from arena.leaderboards.tables.formats import as_json
 from arena.notices import notice
 from arena.plugins.importing import load_file
-from arena.store.atomic import replacing
 from arena.store.output import DEFAULT_OUT, Output
 
 if TYPE_CHECKING:
     import pandas
 
 REPORT, ROWS = "audit.html", "audit.json"
+P = ParamSpec("P")
+_FILES = [REPORT, ROWS, f"{pictures_beside(REPORT)}/*"]
 MIN_IMAGES, SAMPLE_IMAGES = 8, 32
 
 
-def audit(
+def _as_frame(run: Callable[P, tuple[list[Row], bytes]]) -> "Callable[P, pandas.DataFrame]":
+    @wraps(run, assigned=["__doc__"])
+    def audit(*arguments: P.args, **options: P.kwargs) -> "pandas.DataFrame":
+        import pandas
+
+        return pandas.DataFrame(run(*arguments, **options)[0])
+
+    return audit
+
+
+def rows_and_page(
     model: nn.Module,
     cuts: str | Sequence[str],
     images: Any,
@@ -60,15 +72,17 @@ def audit(
     agreement_of: str | None = None,
     device: str | torch.device | None = None,
     out: str | Path = DEFAULT_OUT,
-) -> "pandas.DataFrame":
+    share_pictures: bool = False,
+    force: bool = False,
+) -> tuple[list[Row], bytes]:
     """Attack the outputs of the named layers, and return a graded row per cut and defense.
 
     A cut may also be "output" or "output.KEY". `images` is a path, a torch Dataset or arrays, with
     or without labels. `preprocess` maps a batch of images in [0, 1] to the model's input. A defense
-    with `tune` gets the strongest setting that keeps `agreement`. The report is `out`/audit.html.
+    with `tune` gets the strongest setting that keeps `agreement`. The report is `out`/audit.html,
+    and holds no picture of your images without `share_pictures`. Only `force` replaces a file
+    there that the arena did not write.
     """
-    import pandas
-
     names = list(dict.fromkeys([cuts] if isinstance(cuts, str) else cuts))
     require(
         isinstance(model, nn.Module), f"The model must be an nn.Module, not {type(model).__name__}"
@@ -82,8 +96,9 @@ def audit(
     for path in plugins:
         load_file(Path(path))
     defenders, attackers = entrants.defenders(defenses), entrants.attackers(attacks)
-    output, where = Output(out), _device(device)
-    output.volume.check_format()
+    output, where = Output(out, force=force), _device(device)
+    output.volume.claim(force)
+    output.files.claim(_FILES)
     model, prefix = frozen_copy(model, weights, where)
 
     geometry = Geometry(size, channels, largest_kept=512, largest_chosen=224)
@@ -120,10 +135,14 @@ def audit(
         _play(plan, output)
     findings = findings_of(plan, pairs)
     rows = [finding.row() for finding in findings]
-    for name, text in ((ROWS, as_json(rows)), (REPORT, report.page(findings, rows, subtitle))):
-        with replacing(output.folder / name) as draft:
-            draft.write_text(text, encoding="utf-8")
-    return pandas.DataFrame(rows)
+    output.keep_audit([match for finding in findings for match in finding.matches], plan.stages)
+    page = Page(REPORT, share_pictures or is_public(images))
+    files = report.page_files(page, findings, rows, subtitle)
+    output.files.write(files | {ROWS: as_json(rows).encode()}, replacing=_FILES)
+    return rows, files[REPORT]
+
+
+audit = _as_frame(rows_and_page)
 
 
 def _prepared(
@@ -140,9 +159,9 @@ def _play(plan: Plan, output: Output) -> None:
     notice(forecast(plan) if plan.open else "Every stage is cached.")
 
     def begin() -> None:
-        output.volume.check_format(create=True)
-        for name in (ROWS, REPORT):  # After an interruption they would pass for this audit's.
-            (output.folder / name).unlink(missing_ok=True)
+        output.prepare()
+        # After an interruption, the last audit's files would pass for this one's.
+        output.files.write({}, replacing=_FILES)
 
     job = Job.of(plan, begin)
     with job.progress:

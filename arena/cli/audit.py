@@ -1,6 +1,5 @@
 """`arena audit`."""
 
-import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -42,6 +41,7 @@ def main(
     attack: Attacks = (),
     plugin: Plugins = (),
     out: Out = DEFAULT_OUT,
+    share_pictures: bool = False,
     force: Force = False,
 ) -> int:
     """Find out whether a trained model's cut gives its images away.
@@ -59,22 +59,23 @@ def main(
         agreement: The share of the model's answers that tune keeps.
         agreement_of: How to read the model's output, if it could be either.
         device: cpu or cuda; by default a GPU if there is one.
-        fail_on: Exit with 3 at or above this severity, or if inconclusive.
+        fail_on: Exit with 3 at or above this severity, or if a doubt remains.
         defense: The SPEC of a defense to try; repeatable.
         attack: The same for an attack.
+        share_pictures: Put the pictures of your images into audit.html itself.
     """
     from arena.auditing.advice import summary
     from arena.auditing.gate import failures
     from arena.auditing.loading import function_named, model_named
     from arena.auditing.report import table
-    from arena.auditing.run import REPORT, ROWS, audit
+    from arena.auditing.run import REPORT, rows_and_page
     from arena.leaderboards.tables.formats import write
     from arena.store.output import Output
 
     sys.path.insert(0, str(Path.cwd()))
     with redirect_stdout(sys.stderr):
         network, its_own = model_named(model, weights)
-        audit(
+        rows, page = rows_and_page(
             network,
             cut,
             images,
@@ -91,11 +92,12 @@ def main(
             agreement_of=agreement_of,
             device=device,
             out=out,
+            share_pictures=share_pictures,
+            force=force,
         )
     folder = Output(out).folder
-    rows = json.loads((folder / ROWS).read_bytes())
     if format == "html":
-        sys.stdout.buffer.write((folder / REPORT).read_bytes())
+        sys.stdout.buffer.write(page)
     elif format == "csv":
         write(format, [], [row | {"shape": "×".join(map(str, row["shape"]))} for row in rows])
     else:

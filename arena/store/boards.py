@@ -16,14 +16,14 @@ def roster_from(entries: Iterable[Any], matches: Iterable[Any]) -> Roster:
 
 
 class Boards:
-    def __init__(self, volume: Volume, folder: str = "boards") -> None:
-        self.volume, self.folder = volume, folder
+    def __init__(self, volume: Volume) -> None:
+        self.volume = volume
 
     def ids(self) -> list[str]:
-        return sorted({name.split("/")[1] for name in self.volume.listing(self.folder)})
+        return sorted({name.split("/")[1] for name in self.volume.listing("boards")})
 
     def info(self, board: str) -> BoardInfo | None:
-        value = self.volume.read_json(f"{self.folder}/{board}/board.json")
+        value = self.volume.read_json(f"boards/{board}/board.json")
         return None if value is None else from_json(BoardInfo, upgraded_board(value))
 
     def infos(self) -> list[BoardInfo]:
@@ -39,7 +39,7 @@ class Boards:
                     name = f"matches/{record.slot}"
                 case _:
                     name = "board"
-            self.volume.write_json(f"{self.folder}/{board}/{name}.json", to_json(record))
+            self.volume.write_json(f"boards/{board}/{name}.json", to_json(record))
 
     def roster(self, board: str) -> tuple[Roster, list[str]]:
         """All that is on record, and the names of the records that are damaged."""
@@ -49,5 +49,5 @@ class Boards:
         return roster_from(filter(None, entries.values()), filter(None, matches.values())), damaged
 
     def _read(self, board: str, kind: str) -> dict[str, Any]:
-        names = self.volume.listing(f"{self.folder}/{board}/{kind}")
+        names = self.volume.listing(f"boards/{board}/{kind}")
         return {name: self.volume.read_json(name) for name in names if name.endswith(".json")}

@@ -1,17 +1,18 @@
 """The output folder: where the store, the MLflow database and the report are."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from arena.errors import InputError, require, unknown
+from arena.hashing import digest
 from arena.notices import examples, notice, without_passwords
 from arena.store.atomic import make_private, private_mode, protect
 from arena.store.boards import Boards
 from arena.store.cache import StageCache
 from arena.store.folder import Folder
-from arena.store.records import BoardInfo
+from arena.store.records import BoardInfo, Match, to_json
 from arena.store.roster import Roster
 from arena.store.volume import Volume
 
@@ -31,7 +32,7 @@ class Output:
         self.store = store if store is None or "://" in store else str(_absolute(store))
         self.volume = Volume(self.store or self.folder / _STORE)
         self.boards, self.results = Boards(self.volume), StageCache(self.volume)
-        self.audits, self.cache = Boards(self.volume, "audits"), self.folder / _CACHE
+        self.cache = self.folder / _CACHE
         self.files = Folder(self.folder, force, known=[_STORE, _CACHE])
 
     @classmethod
@@ -57,6 +58,11 @@ class Output:
     def arguments(self) -> list[str]:
         """Those by which a command in the current folder finds this output."""
         return [] if self.folder == Path(DEFAULT_OUT).absolute() else ["--out", str(self.folder)]
+
+    def keep_audit(self, matches: Sequence[Match], stages: Iterable[str]) -> None:
+        """Put a finished audit on record, so that pruning leaves its stages."""
+        record = {"matches": list(map(to_json, matches)), "stages": sorted(stages)}
+        self.volume.write_json(f"audits/{digest(record['stages'])}.json", record)
 
     def remember(self, boards: Sequence[str]) -> None:
         store = self.store and without_passwords(self.store)

@@ -46,10 +46,10 @@ def unneeded(output: Output) -> dict[str, int]:
     """The files that no board or audit needs, with their sizes."""
     # Listed first: a run that starts meanwhile records its matches before it writes a stage.
     files = {name: f for folder in FOLDERS for name, f in output.volume.listing(folder).items()}
-    needed: set[str] = set()
-    kinds = output.boards, output.audits
-    for roster, damaged in (kept.roster(board) for kept in kinds for board in kept.ids()):
-        require(not damaged, f"Play these again, or delete them, first: {examples(damaged)}")
+    audits = filter(None, map(output.volume.read_json, output.volume.listing("audits")))
+    needed = {key for audit in audits for key in audit["stages"]}
+    for roster, damaged in map(output.boards.roster, output.boards.ids()):
+        require(not damaged, f"Rerun their tournament, or delete them, first: {examples(damaged)}")
         needed |= roster.needed_stages()
     published = {
         output.results.names(key, receipt)[1]
