@@ -1,6 +1,7 @@
 import shutil
 import socket
 import sqlite3
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -9,9 +10,10 @@ import pytest
 from arena import tournament
 from arena.cli.main import main
 from arena.leaderboards.mlflow import database
-from arena.leaderboards.mlflow.server import claim_port, serving
+from arena.leaderboards.mlflow.server import claim_port
 from arena.leaderboards.mlflow.tracking import Tracking
-from support import HOSTILE_NAMES, Logged, write_plugin
+from arena.offline import silence_mlflow
+from support import HOSTILE_NAMES, Logged, background, wait_for, write_plugin
 
 
 def play(out, defenses, **options):
@@ -144,10 +146,15 @@ def test_a_server_that_is_down_holds_nothing_up_and_is_filled_in_later(monkeypat
 
 
 @pytest.mark.slow
-def test_two_folders_make_one_board_without_their_pictures(tmp_path, digits, monkeypatch):
+def test_two_folders_make_one_board_without_their_pictures(tmp_path, digits, monkeypatch, capsys):
     (tmp_path / "server").mkdir()
-    port, own = claim_port(None), (digits.pixels[::10], digits.labels[::10])
-    with serving(Tracking(tmp_path / "server"), port):
+    with claim_port(None) as free:
+        port, own = free.getsockname()[1], (digits.pixels[::10], digits.labels[::10])
+    silence_mlflow()
+    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    command = [sys.executable, "-m", "mlflow", "server", "--port", port, "--workers", 1]
+    with background(command, "log", cwd="server"):
+        wait_for(lambda: "Uvicorn running" in Path("log").read_text())
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
         play("hers", ["topk"], data=own)
         play("his", ["dropout"], data=own)
@@ -165,3 +172,5 @@ def test_two_folders_make_one_board_without_their_pictures(tmp_path, digits, mon
         assert len(logged.matches()) == 3
         assert "reconstructions.png" in logged.artifacts()
         assert "data:image/png" in report.read_text()
+        assert main(["ui", "--no-browser", "--out", "his"]) == 0
+        assert f"board: http://127.0.0.1:{port}/#/experiments/" in capsys.readouterr().out

@@ -10,7 +10,6 @@ CONTROL = "control"
 """The flag of a match at the cut that is known to leak."""
 MESSAGE_ONLY = "message_only"
 """The flag of a match behind a defense that does not read the image."""
-UNCONVERGED = "unconverged"
 
 
 def answers(matches: Sequence[Match], question: str, control: bool = False) -> list[Match]:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from arena.auditing.grading import CONTROL, INFER, LINK, REBUILD, UNCONVERGED, found_by
+from arena.auditing.grading import CONTROL, INFER, LINK, REBUILD, found_by
 from arena.auditing.questions import Infer, Link
 from arena.auditing.release import Utility
 from arena.engine.planning.planner import Contest, Plan
 from arena.engine.stages.graph import Pairing
-from arena.engine.stages.stage import AnyStage, Verdict
-from arena.store.records import Effort, Match
+from arena.engine.stages.stage import AnyStage
+from arena.store.records import Match
 
 _QUESTIONS: dict[type, str] = {Link: LINK, Infer: INFER}
 
@@ -43,18 +43,10 @@ def _played(pairing: Pairing, failed: Match, plan: Plan) -> Iterator[Match]:
     for stage in dict.fromkeys([pairing.stage, *pairing.tried]):
         error = plan.errors[stage.key]
         if error is None and (found := stage.stored_values(plan.cache)):
-            scores, flags = failed.scores | found.scores, _flags(found, pairing.effort)
-            flags += pairing.flags
+            scores, flags = failed.scores | found.scores, [*found.flags, *pairing.flags]
+            flags = pairing.effort.settle(flags) if pairing.effort else flags
             done += [replace(failed, status="done", scores=scores, flags=flags, stages=[stage.key])]
         elif CONTROL not in pairing.flags:
             yield replace(failed, error=error or "Its result is damaged; run again")
     if done:  # Held-out images choose among budgets, but the highest grade of any budget stands.
         yield max(done, key=found_by)
-
-
-def _flags(found: Verdict, effort: Effort | None) -> list[str]:
-    """A doubling that was tried tells more about convergence than the look of a curve."""
-    if effort is None or effort.converged is None:
-        return list(found.flags)
-    others = [flag for flag in found.flags if flag != UNCONVERGED]
-    return others + [UNCONVERGED] * (not effort.converged)

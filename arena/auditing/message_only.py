@@ -1,6 +1,5 @@
 """The stage that finds out whether a defense reads the image, or only the message."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from arena.auditing.cuts import Half
 from arena.auditing.release import GivenRelease
-from arena.engine.stages.stage import AnyStage, Stage, Workbench
+from arena.engine.stages.stage import Stage, Workbench
 from arena.seeding import stream
 from arena.training.deployment import Sender
 
@@ -28,10 +27,6 @@ class SwapImages(Stage[Reads, None]):
     kind = "score"
     values_type = Reads
     release: GivenRelease
-
-    @property
-    def parents(self) -> Sequence[AnyStage]:
-        return [self.release]
 
     def run(self, bench: Workbench) -> tuple[Reads, None]:
         x = bench.images("private")[:_IMAGES].floats()

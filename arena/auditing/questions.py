@@ -1,7 +1,7 @@
 """The stages that ask whose image a message is, and what labels it has."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from arena.api.defense import overrides
 from arena.api.images import Images
 from arena.auditing.release import GivenRelease
 from arena.data.splits import Splits
-from arena.engine.stages.stage import AnyStage, Stage, Verdict, Workbench
+from arena.engine.stages.stage import Stage, Verdict, Workbench
 from arena.errors import StageError, location
 from arena.seeding import stream
 from arena.training.deployment import Sender, Wire
@@ -72,14 +72,6 @@ class Question(Stage[Verdict, None]):
     values_type = Verdict
     release: GivenRelease
     attack: Attack
-
-    @property
-    def parents(self) -> Sequence[AnyStage]:
-        return [self.release]
-
-    @property
-    def plugins(self) -> Sequence[Any]:
-        return [self.attack]
 
     def ask(self, bench: Workbench, sent: Tensor, encode: Sender) -> dict[str, Any]:
         raise NotImplementedError

@@ -1,27 +1,20 @@
-"""The release of a model that is given and not trained, and trying a defense's setting on it."""
+"""The release of a model that is given and not trained."""
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from arena.api.attack import Attack
-from arena.api.defense import Defense
 from arena.api.images import Images
-from arena.api.score import Score
 from arena.auditing.cuts import Cut, Half
-from arena.engine.stages.stage import AnyStage, Stage, Workbench
+from arena.engine.stages.release import Sending, TuningImages
+from arena.engine.stages.stage import Workbench
 from arena.errors import Diverged
-from arena.scoring.reconstructions import measure
 from arena.seeding import stream
-from arena.toolkit.pairs import is_random
-from arena.tracks.activations.attempt import Attempt
-from arena.tracks.track import Tried
 from arena.training.deployment import Deployed, Sender, batch_size, equip
 from arena.training.interception import Intercepted, intercept
 
@@ -50,21 +43,12 @@ class Utility:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class GivenRelease(Stage[Utility, Intercepted]):
-    """It serves the stages that attack and measure just as a trained model's `Release` does."""
-
+class GivenRelease(Sending[Utility, Intercepted]):
     name = "GivenRelease"
-    kind = "score"
     values_type = Utility
     cut: Cut
-    parts: Sequence[Defense]
-    victim_count: int
     arranged: bool
     """Whether attacks get the message in the cut's `layout`."""
-
-    @property
-    def plugins(self) -> Sequence[Any]:
-        return self.parts
 
     def settings(self) -> Any:
         return [self.cut.fingerprint, self.victim_count, self.arranged and repr(self.cut.layout)]
@@ -77,15 +61,18 @@ class GivenRelease(Stage[Utility, Intercepted]):
             deployed.send = _Arranged(deployed.send, Half(self.cut.layout))
         return deployed
 
-    def victims(self, bench: Workbench) -> Images:
-        return bench.splits["private"][: self.victim_count].to(bench.ctx.device)
+    def utility(self, victim: Deployed, data: Images) -> float:
+        return self.agreement(victim, data) or 0.0
 
-    def victim(self, bench: Workbench) -> Deployed:
-        with stream(self.seed, self.name):
-            victim = self.deploy(bench, bench.images("private"), fresh=False)
-            with torch.no_grad():  # This draws what is made on first use.
-                victim.send(self.victims(bench)[:2].floats())
-        return victim
+    def tuning_images(self, bench: Workbench) -> TuningImages:
+        images = bench.splits["auxiliary"][:ANSWERS].to(bench.ctx.device)
+        count = min(GUIDE_VICTIMS, len(images) // 3)
+        draws = min(MOST_DRAWS, math.ceil(ANSWERS / len(images))) if self.parts else 1
+        return TuningImages(images, draws, images[:count], images[count:GUIDE_IMAGES])
+
+    @torch.no_grad()
+    def warm_up(self, victim: Deployed, bench: Workbench) -> None:
+        victim.send(self.victims(bench)[:2].floats())
 
     def run(self, bench: Workbench) -> tuple[Utility, Intercepted]:
         victim = self.victim(bench)
@@ -129,37 +116,3 @@ class GivenRelease(Stage[Utility, Intercepted]):
             z = victim.model.client(x)
             plain = finish(z, number)
             yield plain, finish(defend(z, x), number) if self.parts else plain
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class GivenTryout(Stage[Tried, None]):
-    """Agreement stands for accuracy. No private image has a say in the setting."""
-
-    name = "GivenTryout"
-    kind = "attack"
-    values_type = Tried
-    release: GivenRelease
-    guide: Attack
-    score: Score
-
-    @property
-    def parents(self) -> Sequence[AnyStage]:
-        return [self.release]
-
-    @property
-    def plugins(self) -> Sequence[Any]:
-        return [self.guide, self.score]
-
-    def run(self, bench: Workbench) -> tuple[Tried, None]:
-        images = bench.splits["auxiliary"][:ANSWERS].to(bench.ctx.device)
-        victim, count = self.release.victim(bench), min(GUIDE_VICTIMS, len(images) // 3)
-        attacked, known = images[:count], images[count:GUIDE_IMAGES]
-        noisy = bool(self.release.parts) and is_random(victim.send, attacked.floats())
-        draws = min(MOST_DRAWS, math.ceil(ANSWERS / len(images))) if noisy else 1
-        kept = [self.release.agreement(victim, images) for _ in range(draws)]
-        own_copy = self.release.deploy(bench, known, fresh=True).send
-        attempt = Attempt(attack=self.guide, auxiliary=known, victims=attacked, ctx=bench.ctx)
-        sent = intercept(victim.send, attacked.floats())
-        found = attempt.run(sent, own_copy, lambda: victim.send).reconstructions
-        score = measure(self.score, found, attacked.floats()).summary
-        return Tried(fmean(one for one in kept if one is not None), score), None

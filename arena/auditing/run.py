@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from arena.api.attack import Attack
 from arena.api.defense import Defense
@@ -22,6 +22,7 @@ from arena.auditing.loading import frozen_copy, subject_of
 from arena.auditing.roles import named_duplicates, splits_of
 from arena.auditing.sight import entering, require_sight
 from arena.auditing.subject import Subject
+from arena.auditing.utility import kind_named
 from arena.data.collection import Collection, Geometry
 from arena.data.reading import Reader, is_public
 from arena.data.splits import Splits
@@ -60,7 +61,7 @@ def rows_and_page(
     images: Any,
     *,
     weights: str | Path | None = None,
-    preprocess: Callable[[Tensor], Tensor] | None = None,
+    preprocess: Callable[..., Any] | None = None,
     defenses: Sequence[str | Defense] = (),
     attacks: Sequence[str | Attack] = (),
     plugins: Sequence[str | Path] = (),
@@ -93,6 +94,7 @@ def rows_and_page(
     require(size is None or 4 <= size <= 1024, "The size must be from 4 to 1024")
     require(1 <= seeds <= 100, "The number of seeds must be from 1 to 100")
     require(0 <= agreement <= 1, "The agreement is a share, from 0 to 1")
+    kind_named(agreement_of)  # It refuses an unknown word before the images are read.
     for path in plugins:
         load_file(Path(path))
     defenders, attackers = entrants.defenders(defenses), entrants.attackers(attacks)

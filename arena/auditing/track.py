@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, cast
 
 from arena.api.attack import Attack
@@ -15,7 +15,7 @@ from arena.auditing.grading import CONTROL, MESSAGE_ONLY
 from arena.auditing.likeness import SCORES
 from arena.auditing.message_only import SwapImages
 from arena.auditing.questions import Infer, Link, labels_name_people, questions_of
-from arena.auditing.release import GivenRelease, GivenTryout
+from arena.auditing.release import GivenRelease
 from arena.auditing.severity import Grade, beats_luck, grade_of, recovers_control
 from arena.engine.stages.graph import Graph, Pairing, Setting
 from arena.engine.stages.release import Release
@@ -23,8 +23,9 @@ from arena.plugins.entrants import Entrant, resolve
 from arena.store.records import UNDEFENDED
 from arena.store.sheets import Sheet
 from arena.tracks.activations import sheet
-from arena.tracks.activations.ladder import Ladder, budget_of, climb
-from arena.tracks.activations.stages import Guess, Measure, Reconstruct
+from arena.tracks.activations.ladder import Ladder, climb, ladder_of
+from arena.tracks.activations.stages import Guess, Measure
+from arena.tracks.activations.tryout import Tryout
 from arena.tracks.catalogue import view_of
 from arena.tracks.track import Track
 
@@ -87,10 +88,10 @@ class AuditTrack(Track):
     def sheet(self, setting: Setting) -> Sheet:
         return sheet.describe(self.name, {}, RANKING, DOUBLINGS)
 
-    def tryout(self, graph: Graph) -> GivenTryout:
+    def tryout(self, graph: Graph) -> Tryout:
         assert isinstance(graph, AuditGraph)
         name, score = f"try {graph.defense.label}", sheet.BUILT_IN[RANKING]
-        return graph.add(GivenTryout, name, release=graph.given(), guide=Linear(), score=score)
+        return graph.add(Tryout, name, release=graph.given(), guide=Linear(), score=score)
 
     def pairings(self, graph: Graph, attacks: Sequence[Entrant[Attack]]) -> Iterator[Pairing]:
         assert isinstance(graph, AuditGraph)
@@ -126,7 +127,7 @@ class AuditTrack(Track):
         named, ranking = graph.setting.attacks_were_named, self.sheet(graph.setting).ranking
         ladders = []
         for attack in attacks:
-            ladders.append(_ladder(graph, attack))
+            ladders.append(_ladder(graph, attack.label, attack.plugin))
             if not named and _grade(graph, ladders) in (None, Grade.exact):
                 return ladders
         for doublings in range(1, 1 + (DOUBLINGS if named else DOUBLINGS_OF_DEFAULTS)):
@@ -154,30 +155,21 @@ def questions(graph: AuditGraph, attacks: Sequence[Entrant[Attack]]) -> Iterator
             yield Pairing(attack=attack, stage=graph.add(Infer, name, **own))
 
 
-def _ladder(graph: AuditGraph, attack: Entrant[Attack]) -> Ladder:
-    rung = partial(_rung, graph, attack.label)
-    return Ladder(
-        [rung(attack.plugin if graph.given().parts else attack.plugin.unopposed(), None)], rung
-    )
-
-
-def _rung(graph: AuditGraph, label: str, attack: Attack, below: Measure | None) -> Measure:
-    name = f"{label} against {graph.defense.label}"
-    name += f", {attack.budget_parameter} doubled to {budget_of(attack):g}" if below else ""
-    release = graph.given_to(attack)
+def _ladder(graph: AuditGraph, label: str, attack: Attack) -> Ladder:
+    release, held_out = graph.given_to(attack), graph.setting.held_out
     guesses = graph.add(
         Guess, "score the guesses", scores=SCORES, victim_count=release.victim_count
     )
-    attempt = graph.add(
-        Reconstruct,
-        name,
+    return ladder_of(
+        graph,
+        label,
+        attack,
+        guesses,
+        RANKING,
         release=release,
-        attack=attack,
         view=ActivationView,
-        held_out=graph.setting.held_out,
-        earlier=below and below.attempt,
+        held_out=held_out,
     )
-    return graph.add(Measure, f"score {name}", attempt=attempt, controls=guesses, ranks_by=RANKING)
 
 
 def _grade(graph: Graph, ladders: Sequence[Ladder]) -> Grade | None:
@@ -201,7 +193,7 @@ def _rebuild_control(control: AuditGraph, rebuilt: Sequence[Pairing]) -> Iterato
         last = cast(Measure, pairing.tried[-1])
         if control.values([last]) == [None]:  # An attack that failed is a doubt already.
             continue
-        rung = _rung(control, pairing.attack.label, last.attempt.attack.unopposed(), None)
+        rung = _ladder(control, pairing.attack.label, last.attempt.attack).best
         yield Pairing(attack=pairing.attack, stage=rung, flags=(CONTROL,))
         found = control.values([rung])
         if found is None or (found[0] and recovers_control(found[0].scores)):

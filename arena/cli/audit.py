@@ -33,7 +33,7 @@ def main(
     victims: Int = 16,
     seeds: Int = 1,
     agreement: float = 0.97,
-    agreement_of: Literal["logits", "embedding"] | None = None,
+    agreement_of: str | None = None,
     device: str | None = None,
     format: Format = "table",
     fail_on: Literal["linkable", "coarse", "recognisable", "exact"] | None = None,
@@ -57,7 +57,7 @@ def main(
         victims: How many images to attack.
         seeds: How many seeds to play; more give intervals.
         agreement: The share of the model's answers that tune keeps.
-        agreement_of: How to read the model's output, if it could be either.
+        agreement_of: Whether the model's output is logits or an embedding.
         device: cpu or cuda; by default a GPU if there is one.
         fail_on: Exit with 3 at or above this severity, or if a doubt remains.
         defense: The SPEC of a defense to try; repeatable.

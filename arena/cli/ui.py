@@ -8,7 +8,7 @@ import webbrowser
 from contextlib import suppress
 from pathlib import Path
 
-from arena.cli.options import DEFAULT_OUT, Int, Out
+from arena.cli.options import DEFAULT_OUT, Force, Int, Out
 from arena.errors import StageError
 from arena.notices import notice, without_passwords
 
@@ -16,7 +16,13 @@ _STDOUT = 1
 _REDIRECT = '<meta http-equiv="refresh" content="0; url={0}"><a href="{0}">Open the board</a>'
 
 
-def main(*, port: Int | None = None, no_browser: bool = False, out: Out = DEFAULT_OUT) -> int:
+def main(
+    *,
+    port: Int | None = None,
+    no_browser: bool = False,
+    out: Out = DEFAULT_OUT,
+    force: Force = False,
+) -> int:
     """Browse the board in MLflow.
 
     Args:
@@ -28,7 +34,7 @@ def main(*, port: Int | None = None, no_browser: bool = False, out: Out = DEFAUL
     from arena.ranking.studies import described, differences
     from arena.store.output import last_run
 
-    run = last_run(out)
+    run = last_run(out, force=force)
     output, keys = run[0].output, differences([played.info for played in run])
     publisher = Publisher(output)
 

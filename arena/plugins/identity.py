@@ -123,9 +123,10 @@ def off_default(plugin: Any) -> list[str]:
     ]
 
 
-def label(plugin: Any) -> str:
-    """The plugin as a SPEC, with the parameters that are off their default."""
-    arguments = ", ".join(f"{key}={literal(getattr(plugin, key))}" for key in off_default(plugin))
+def label(plugin: Any, shown: Iterable[str] | None = None) -> str:
+    """The plugin as a SPEC, with the parameters in `shown`, or else those off their default."""
+    keys = off_default(plugin) if shown is None else shown
+    arguments = ", ".join(f"{key}={literal(getattr(plugin, key))}" for key in keys)
     name = name_of(type(plugin))
     return f"{name}({arguments})" if arguments else name
 

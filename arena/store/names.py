@@ -5,13 +5,14 @@ import re
 from arena.store.atomic import DRAFT_SUFFIX
 
 _KEY, _BOARD = "[0-9a-f]{24}", "boards/[0-9a-f]{12}"
+_DRAFT = "[0-9a-f]{32}" + re.escape(DRAFT_SUFFIX)
 _OURS = re.compile(
     rf"""
     stages/{_KEY}\.(json|diverged\.json|[0-9a-f]{{16}}\.safetensors)
     | audits/{_KEY}\.json
     | checkpoints/{_KEY}\.bin
     | {_BOARD}/(board|(entries|matches)/{_KEY})\.json
-    | (stages|checkpoints|audits|{_BOARD}(/entries|/matches)?)/[0-9a-f]{{32}}{re.escape(DRAFT_SUFFIX)}
+    | (stages|checkpoints|audits|{_BOARD}(/entries|/matches)?)/{_DRAFT}
     """,
     re.VERBOSE,
 )

@@ -15,7 +15,7 @@ from arena.hashing import digest
 from arena.plugins.literals import nested_as, written
 from arena.store.sheets import Sheet
 
-UNDEFENDED = "none"
+UNDEFENDED, UNCONVERGED = "none", "unconverged"
 Number = int | float  # Validated as a float alone, 8 channels would be read back as 8.0.
 Role = Literal["defense", "attack"]
 T = TypeVar("T")
@@ -140,6 +140,14 @@ class Effort:
     last_gain: float | None = None
     """The share of the score that the last doubling took off, on the attacker's own images."""
     converged: bool | None = None
+
+    def settle(self, flags: Sequence[str]) -> list[str]:
+        """A doubling that was tried tells more about convergence than the look of a curve."""
+        if self.converged is None:
+            return list(flags)
+        return [flag for flag in flags if flag != UNCONVERGED] + [UNCONVERGED] * (
+            not self.converged
+        )
 
 
 @dataclass(frozen=True)

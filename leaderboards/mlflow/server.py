@@ -14,6 +14,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from arena.errors import InputError
+from arena.leaderboards.mlflow.database import SERVER_LOG
 from arena.leaderboards.mlflow.guard import guarded
 from arena.leaderboards.mlflow.tracking import Tracking
 from arena.offline import silence_mlflow
@@ -66,7 +67,7 @@ def _mlflow_app(tracking: Tracking) -> ASGIApp:
     with warnings.catch_warnings(action="ignore"):
         from mlflow.server.fastapi_app import app
     # MLflow reports errors on pages that work, and they would bury the link.
-    log = logging.FileHandler(tracking.folder / "mlflow-server.log", "w")
+    log = logging.FileHandler(tracking.folder / SERVER_LOG, "w")
     for logger in map(logging.getLogger, ("mlflow", "uvicorn")):
         logger.handlers, logger.propagate = [log], False
     served: ASGIApp = app

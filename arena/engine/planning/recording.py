@@ -117,15 +117,12 @@ class Recorder:
             return replace(match, status="failed", error=verdict.objection)
         receipts = [cache.receipt(stage.key) for stage in attacking if stage.kind == "attack"]
         flags = list(dict.fromkeys([*match.flags, *verdict.flags]))
-        if pairing.effort and pairing.effort.converged is not None:  # Measured, so curves are moot.
-            flags = [flag for flag in flags if flag != "unconverged"]
-            flags += ["unconverged"] * (not pairing.effort.converged)
         return replace(
             match,
             status="done",
             scores={"accuracy": price.accuracy, **price.costs, **verdict.scores},
             score_versions=self.score_versions[match.track],
-            flags=flags,
+            flags=pairing.effort.settle(flags) if pairing.effort else flags,
             guarantee=price.guarantee,
             seconds=sum(receipt.seconds for receipt in receipts if receipt),
             search=lineup.search,

@@ -1,20 +1,33 @@
 """The stage in which the victim puts its model to use, and so shows its accuracy and its cut."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from arena.api.defense import Defense, overrides, parts, shapes_training
 from arena.api.images import Images
-from arena.engine.stages.stage import Stage, Workbench, lineage
+from arena.engine.stages.stage import Stage, T, V, Workbench, lineage
 from arena.engine.stages.training import Train, TrainingLog
 from arena.seeding import stream
 from arena.training.costs import bytes_sent, client_macs
 from arena.training.deployment import Deployed, accuracy
 from arena.training.interception import Intercepted, intercept
+
+ATTACKED, ANSWERS, MOST_DRAWS = 128, 4000, 8
+
+
+class TuningImages(NamedTuple):
+    """The images on which a defense's setting is tried. None of them is private."""
+
+    priced: Images
+    draws: int
+    """Under noise most errors are the noise's, so more draws serve as more images would."""
+    attacked: Images
+    auxiliary: Images
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,16 +52,47 @@ def released_parts(defense: Defense, while_training: bool = False) -> list[Defen
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Release(Stage[Price, Released]):
+class Sending(Stage[V, T]):
+    """The victim uses a model behind a defense. Attacks and tuning need no more of it than this."""
+
+    kind = "score"
+    parts: Sequence[Defense]
+    victim_count: int
+
+    def deploy(self, bench: Workbench, data: Images, fresh: bool) -> Deployed:
+        """A `fresh` copy is the attacker's, and has none of the victim's secrets."""
+        raise NotImplementedError
+
+    def utility(self, victim: Deployed, data: Images) -> float:
+        """The share of these images that the defended model still gets right."""
+        raise NotImplementedError
+
+    def tuning_images(self, bench: Workbench) -> TuningImages:
+        raise NotImplementedError
+
+    def warm_up(self, victim: Deployed, bench: Workbench) -> None:
+        """Have the defense draw what it makes on first use, as it does in `run`."""
+        raise NotImplementedError
+
+    def victims(self, bench: Workbench) -> Images:
+        return bench.splits["private"][: self.victim_count].to(bench.ctx.device)
+
+    def victim(self, bench: Workbench) -> Deployed:
+        """The copy that `run` measured, as far as its seed decides it."""
+        with stream(self.seed, self.name):
+            victim = self.deploy(bench, bench.images("private"), fresh=False)
+            self.warm_up(victim, bench)
+        return victim
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Release(Sending[Price, Released]):
     """One copy of the defense gives both the accuracy and the activations that are attacked."""
 
     name = "Release"
-    kind = "score"
     values_type = Price
     train: Train
-    parts: Sequence[Defense]
     epoch: int | None
-    victim_count: int
 
     def settings(self) -> Any:
         return [self.epoch, self.victim_count]
@@ -57,15 +101,16 @@ class Release(Stage[Price, Released]):
         trained = self.train.trained(bench, self.parts, self.epoch)
         return trained.deploy(data, fresh, as_in_training=self.epoch is not None)
 
-    def victims(self, bench: Workbench) -> Images:
-        return bench.splits["private"][: self.victim_count].to(bench.ctx.device)
+    def utility(self, victim: Deployed, data: Images) -> float:
+        return accuracy(victim, data)
 
-    def victim(self, bench: Workbench) -> Deployed:
-        """For other stages: the copy that `run` measured, as far as its seed decides it."""
-        with stream(self.seed, self.name):
-            victim = self.deploy(bench, bench.images("private"), fresh=False)
-            accuracy(victim, bench.images("test"))  # This also draws what is made on first use.
-        return victim
+    def tuning_images(self, bench: Workbench) -> TuningImages:
+        validation = bench.images("validation")
+        draws = min(MOST_DRAWS, math.ceil(ANSWERS / len(validation)))
+        return TuningImages(validation, draws, validation[:ATTACKED], bench.images("auxiliary"))
+
+    def warm_up(self, victim: Deployed, bench: Workbench) -> None:
+        accuracy(victim, bench.images("test"))
 
     def run(self, bench: Workbench) -> tuple[Price, Released]:
         start = time.monotonic()

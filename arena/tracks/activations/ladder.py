@@ -3,14 +3,16 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from arena.api.attack import Attack
+from arena.api.defense import overrides
 from arena.engine.stages.graph import Graph
 from arena.errors import require
 from arena.store.records import Effort
 from arena.store.sheets import Column
 from arena.tracks.activations.sheet import CONVERGED_GAIN
-from arena.tracks.activations.stages import Measure
+from arena.tracks.activations.stages import Guess, Measure, Reconstruct
 
 # A rival this near the leader may overtake it with a budget of its own.
 CONTENDING = 0.25
@@ -79,6 +81,25 @@ class Ladder:
             last_gain=self.last_gain,
             converged=self.converged,
         )
+
+
+def ladder_of(
+    graph: Graph, label: str, attack: Attack, controls: Guess, ranks_by: str, **attempt: Any
+) -> Ladder:
+    """The attack at its own budget. `attempt` has the other fields of its `Reconstruct` stages."""
+    epoch = getattr(attempt["release"], "epoch", None)
+
+    def rung(attack: Attack, below: Measure | None) -> Measure:
+        name = f"{label} against {graph.defense.label}" + f" at epoch {epoch}" * bool(epoch)
+        name += f", {attack.budget_parameter} doubled to {budget_of(attack):g}" if below else ""
+        earlier = below and below.attempt
+        stage = graph.add(Reconstruct, name, attack=attack, earlier=earlier, **attempt)
+        return graph.add(
+            Measure, f"score {name}", attempt=stage, controls=controls, ranks_by=ranks_by
+        )
+
+    sends_plainly = not any(overrides(part, "release") for part in attempt["release"].parts)
+    return Ladder([rung(attack.unopposed() if sends_plainly else attack, None)], rung)
 
 
 def climb(graph: Graph, ladders: Sequence[Ladder], score: Column, doublings: int) -> None:

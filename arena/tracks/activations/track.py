@@ -1,22 +1,20 @@
 """The activation track."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from arena.api.attack import Attack
-from arena.api.defense import overrides
 from arena.api.views import ActivationView, ArchitectureView, PriorView
 from arena.engine.stages.graph import Graph, Pairing, Setting
-from arena.engine.stages.release import Release
 from arena.errors import require, unknown
 from arena.plugins.annotations import view_among
 from arena.plugins.entrants import Entrant
 from arena.plugins.identity import identify
 from arena.store.sheets import Sheet
-from arena.tracks.activations.ladder import Ladder, budget_of, climb
+from arena.tracks.activations.ladder import budget_of, climb, ladder_of
 from arena.tracks.activations.sheet import column_of, describe, scores_of
-from arena.tracks.activations.stages import Guess, Measure, Reconstruct
+from arena.tracks.activations.stages import Guess
 from arena.tracks.activations.tryout import Tryout, tryout_of
 from arena.tracks.track import Track, require_no_preparation, require_public_images
 
@@ -57,12 +55,21 @@ class ActivationTrack(Track):
         ranking = column_of(section.rank_by, scores[section.rank_by])
         for epoch in (None, *graph.train().kept_epochs):
             release, ladders = graph.release(epoch), []
-            sends_plainly = not any(overrides(part, "release") for part in release.parts)
             for attack in attacks:
-                rung = partial(self._rung, graph, release, controls, attack.label)
-                first = rung(attack.plugin.unopposed() if sends_plainly else attack.plugin, None)
+                view = view_among(type(attack.plugin), self.views)
+                ladder = ladder_of(
+                    graph,
+                    attack.label,
+                    attack.plugin,
+                    controls,
+                    section.rank_by,
+                    release=release,
+                    view=view,
+                    held_out=_held_out(graph.setting),
+                    gan=graph.public_gan() if view is PriorView else None,
+                )
                 before = graph.efforts.get((attack.version, epoch))
-                ladders.append(Ladder([first], rung, before.doublings if before else 0))
+                ladders.append(replace(ladder, reached=before.doublings if before else 0))
             climb(graph, ladders, ranking, section.doublings)
             for attack, ladder in zip(attacks, ladders, strict=True):
                 yield Pairing(
@@ -79,34 +86,6 @@ class ActivationTrack(Track):
 
     def tryout(self, graph: Graph) -> Tryout:
         return tryout_of(graph)
-
-    def _rung(
-        self,
-        graph: Graph,
-        release: Release,
-        controls: Guess,
-        label: str,
-        attack: Attack,
-        below: Measure | None,
-    ) -> Measure:
-        name = f"{label} against {graph.defense.label}"
-        name += f" at epoch {release.epoch}" if release.epoch else ""
-        name += f", {attack.budget_parameter} doubled to {budget_of(attack):g}" if below else ""
-        view = view_among(type(attack), self.views)
-        attempt = graph.add(
-            Reconstruct,
-            name,
-            release=release,
-            attack=attack,
-            view=view,
-            held_out=_held_out(graph.setting),
-            gan=graph.public_gan() if view is PriorView else None,
-            earlier=below and below.attempt,
-        )
-        ranks_by = graph.setting.protocol.activations.rank_by
-        return graph.add(
-            Measure, f"score {name}", attempt=attempt, controls=controls, ranks_by=ranks_by
-        )
 
 
 def _held_out(setting: Setting) -> int:

@@ -1,14 +1,14 @@
-"""Trying one setting of a defense, on validation images alone."""
+"""Trying one setting of a defense, on no private image."""
 
-import math
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Any
 
 from arena.api.attack import Attack
 from arena.api.score import Score
 from arena.attacks.refiner import Refiner
 from arena.engine.stages.graph import Graph
-from arena.engine.stages.release import Release
+from arena.engine.stages.release import Sending
 from arena.engine.stages.stage import Stage, Workbench
 from arena.plugins import registry
 from arena.plugins.entrants import instantiate
@@ -17,11 +17,9 @@ from arena.toolkit.pairs import is_random
 from arena.tracks.activations.attempt import Attempt
 from arena.tracks.activations.sheet import scores_of
 from arena.tracks.track import Tried
-from arena.training.deployment import accuracy
 from arena.training.interception import intercept
 
-GUIDE_STEPS, GUIDE_IMAGES = 30, 128
-ANSWERS, MOST_DRAWS = 4000, 8
+GUIDE_STEPS = 30
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -29,17 +27,15 @@ class Tryout(Stage[Tried, None]):
     name = "Tryout"
     kind = "attack"
     values_type = Tried
-    release: Release
+    release: Sending[Any, Any]
     guide: Attack
     score: Score
 
     def run(self, bench: Workbench) -> tuple[Tried, None]:
-        validation, auxiliary = bench.images("validation"), bench.images("auxiliary")
-        victim, attacked = self.release.victim(bench), validation[:GUIDE_IMAGES]
-        # Under noise most errors are the noise's, so more draws serve as more images would.
-        draws = min(MOST_DRAWS, math.ceil(ANSWERS / len(validation)))
+        priced, draws, attacked, auxiliary = self.release.tuning_images(bench)
+        victim = self.release.victim(bench)
         draws = draws if is_random(victim.send, attacked.floats()) else 1
-        price = fmean(accuracy(victim, validation) for _ in range(draws))
+        price = fmean(self.release.utility(victim, priced) for _ in range(draws))
         own_copy = self.release.deploy(bench, auxiliary, fresh=True).send
         attempt = Attempt(attack=self.guide, auxiliary=auxiliary, victims=attacked, ctx=bench.ctx)
         sent = intercept(victim.send, attacked.floats())
