@@ -44,7 +44,7 @@ def test_maps_and_vectors_get_their_verdicts_and_the_model_is_untouched(digits):
     assert model.training
     assert model.conv.weight.requires_grad
     report = Path("arena-out/audit.html").read_text()
-    assert report.count("data:image/png") == 6
+    assert report.count(".png") == 6 and "data:image" not in report
     assert "safe" not in report.replace("unsafe-inline", "")
 
 
