@@ -33,7 +33,7 @@ class TrainedInverter(Attack):
     def budget_parameter(self) -> str | None:  # type: ignore[override]
         if self.epochs is not None:
             return "epochs"
-        return "steps" if self.recipe == "fast" else None  # The paper's attacker is as it is.
+        return "steps" if self.recipe == "fast" else None  # The paper's budget is never doubled.
 
     def unopposed(self) -> Attack:
         return replace(self, adaptive=True)

@@ -31,7 +31,7 @@ from arena.toolkit import (
     search_points,
 )
 
-ENTROPY_WEIGHT = 0.0064  # The authors' 1e-4 on a sum over 64 images.
+ENTROPY_WEIGHT = 0.0064  # The authors weigh a sum over 64 images by 1e-4.
 
 
 def soft_labels(targets: Sequence[Callable[[Tensor], Tensor]], images: Tensor) -> Tensor:
@@ -121,7 +121,7 @@ class KedMi(Attack):
     def __post_init__(self) -> None:
         require(self.steps >= 1, "steps must be at least 1")
         require(self.initial_std > 0, "initial_std must be above 0")
-        # The term needs soft labels; this folds a sweep of all switches into the paper's six.
+        # The entropy term needs soft labels, so a sweep of all switches gives the paper's six.
         self.entropy = self.entropy and self.soft_labels
 
     def needs(self) -> Mapping[str, Preparation]:

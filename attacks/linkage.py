@@ -1,7 +1,7 @@
 """Re-identification: match each message to the gallery image whose own message is most like it.
 
-The attacker rehearses on her own images and altered copies of them. They teach her which values
-survive an alteration and the defense, and choose how coarsely to pool and how to compare.
+The attacker first matches auxiliary images to altered copies of them. That shows which values
+survive an alteration and the defense, and decides how coarsely to pool and how to compare.
 """
 
 from collections.abc import Callable, Iterator
@@ -81,7 +81,7 @@ class Linkage(Attack):
         draws = DRAWS if is_random else 1
         forms = [torch.stack([in_batches(view.encode, held) for _ in range(draws)]).mean(0)]
         if is_random and view.client(own[:2]).shape[1:] == sent.shape[1:]:
-            forms.append(in_batches(view.client, held))  # Without the noise.
+            forms.append(in_batches(view.client, held))  # The bare client adds no noise.
         best, answer = -1.0, torch.empty(0)
         for form in forms:
             for side in sorted({min(side, max(as_map(sent[:1]).shape[2:])) for side in GRIDS}):

@@ -27,7 +27,7 @@ PAPER_TOP = 30
 
 
 def margin_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """The strongest other class's logit less the wanted one's."""
+    """The largest logit among the other classes, minus that of the wanted class."""
     wanted = logits.gather(1, labels[:, None])[:, 0]
     return logits.scatter(1, labels[:, None], -math.inf).amax(1) - wanted
 

@@ -55,7 +55,7 @@ class AdversarialNoise(Defense):
         return z - self.epsilon * slope.sign()
 
     def _follow(self, clean: Tensor, x: Tensor) -> None:
-        """Keep up with a client that is still learning. `update` would see only noisy values."""
+        """Train the surrogate on clean activations here, since `update` gets only noisy ones."""
         self.optimizer.zero_grad()
         (self.inverter.train()(clean) - x).square().mean().backward()
         self.optimizer.step()

@@ -27,7 +27,7 @@ def gaussian_kernel(samples: Tensor) -> Tensor:
 
 
 def hsic(a: Tensor, b: Tensor) -> Tensor:
-    """The normalised form, from two kernel matrices."""
+    """The normalised HSIC of two kernel matrices."""
     ridge = RIDGE * len(a) * torch.eye(len(a), dtype=a.dtype, device=a.device)
     centred = torch.stack([kernel - kernel.mean(1, keepdim=True) for kernel in (a, b)])
     first, second = torch.linalg.solve_ex(centred + ridge, centred, left=False).result
@@ -42,7 +42,7 @@ def coco(a: Tensor, b: Tensor) -> Tensor:
 
 
 class _Taps:
-    """The latest output of each block that shrinks the map. It is no state to be saved."""
+    """Holds the latest output of each block that shrinks the map. Checkpoints leave it out."""
 
     def __init__(self) -> None:
         self.outputs: dict[nn.Module, Tensor] = {}

@@ -12,7 +12,7 @@ from arena import Defense, DefenseContext, SplitModel, register, require
 
 
 class _Crop(nn.Module):
-    """Doubling overshoots a side that was odd before it was halved."""
+    """Crops to the original size, since halving and doubling an odd side makes it longer."""
 
     def __init__(self, height: int, width: int) -> None:
         super().__init__()

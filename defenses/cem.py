@@ -27,7 +27,7 @@ REFERENCE_RATE, LOW_RATE = 0.001, 0.00041
 
 
 def spread_out(points: Tensor) -> Tensor:
-    """First centres, by k-means++."""
+    """Choose the initial centres by k-means++."""
     centres = points[torch.randint(len(points), (1,), device=points.device)]
     while len(centres) < CENTRES:
         far = torch.cdist(points, centres).amin(1).square() + 1e-12
@@ -74,7 +74,7 @@ class Cem(Defense):
         self.centres = self.sizes.new_zeros(*self.sizes.shape, math.prod(ctx.model.cut_shape))
 
     def release(self, z: Tensor, x: Tensor) -> Tensor:
-        self.clean = z.flatten(1)  # A step holds only what was sent.
+        self.clean = z.flatten(1)  # The loss needs it, and `step.z` is noisy.
         return z + self.sigma * torch.randn_like(z)
 
     def loss(self, step: Step) -> Tensor | float:
@@ -97,7 +97,7 @@ class Cem(Defense):
         return weight * ((shares * excess).sum(1) * present).sum() / present.sum()
 
     def _deviations(self, z: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """For each cluster, how many of these fall in it, and their mean squared deviation."""
+        """For each cluster, how many of the points fall in it, and their mean squared deviation."""
         own = torch.stack([(z - c[labels]).square().mean(1) for c in self.centres.unbind(1)], 1)
         deviations, nearest = own.min(1)
         cluster, empty = labels * CENTRES + nearest, z.new_zeros(self.sizes.numel())

@@ -75,7 +75,7 @@ class Disco(Defense):
         self.optimizer = torch.optim.Adam(self.rival.parameters(), 5e-3)
 
     def update(self, x: Tensor, z: Tensor) -> None:
-        # Not on z: a later defense may change its shape, and this one is blind to that.
+        # The proxy does not learn from `z`, because a later defense may have changed its shape.
         with torch.no_grad():
             pruned = self.pruner(self.pruner.unpruned)
         self.optimizer.zero_grad()

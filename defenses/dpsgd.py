@@ -44,7 +44,7 @@ def calibrate(epsilon: float, delta: float, rounds: int, epochs: int) -> tuple[f
 
 @functools.cache
 def lowest_epsilon(delta: float) -> float:
-    """The accountant proves no less, whatever the noise and however short the training."""
+    """The lowest epsilon that the accountant can prove, with any noise and any training."""
     from opacus.accountants import RDPAccountant
     from opacus.accountants.utils import MAX_SIGMA
 
@@ -100,7 +100,7 @@ class DpSgd(Defense):
                 # Groups of one channel would leave nothing of a vector or a 1×1 map.
                 groups = math.gcd(MAX_GROUPS, layer.num_features // 2, layer.num_features)
                 model.set_submodule(name, nn.GroupNorm(groups, layer.num_features))
-            if hasattr(layer, "inplace"):  # Opacus's backward hooks forbid it.
+            if hasattr(layer, "inplace"):  # Opacus's hooks forbid working in place.
                 vars(layer)["inplace"] = False
 
     def setup(self, ctx: DefenseContext) -> None:

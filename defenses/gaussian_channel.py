@@ -1,6 +1,6 @@
 """A Gaussian channel at the cut: bounded power in, unit noise on top.
 
-The client cannot shout over the noise, so it learns to spend what gets through on the task. With d
+The client cannot outscale the noise, so it learns to spend what gets through on the task. With d
 values at the cut, one release by a fixed client carries on average at most (d/2)·log₂(1 + 1/σ²)
 bits about the image. That leaves out labels, weights and training traffic, and is usually hundreds
 of bits, so it is no guarantee. It is strongest behind a `bottleneck`, where d is small.

@@ -5,7 +5,7 @@ Every `period` steps it scores their gap, the overlap of their ranges, and how s
 are. Below `threshold`, the alarm sounds.
 
 Departures: the authors' code has one formula for the overlap in honest runs and another under
-attack. A client cannot know which she is in, so this always uses the second. Honest training on
+attack. A client cannot know which case holds, so this always uses the second. Honest training on
 digits then scores below their threshold of 0.5, so ours lies between that and FSHA's score. Once
 the task is learnt, honest gradients lose their gap too, so only the first `checks` periods are
 judged, and a forger that waits is not caught. Check the false alarms on your own data.
@@ -23,7 +23,7 @@ from arena import Defense, DefenseContext, Reply, register, require
 
 
 def score_of(history: Tensor) -> float:
-    """A row per step: the mean and deviation of the similarity within classes, then across them."""
+    """Each row holds a step's mean and deviation of similarity within classes, then across."""
     within, spread_within, across, spread_across = history.mean(0).tolist()
     gap = (within - across) / max(within + across, 1e-12)
     ends = [(within - spread_within, across - spread_across)]

@@ -27,7 +27,7 @@ LR, GROWTH = 0.05, 0.03
 
 
 def _standardised(tensors: Tensor) -> Tensor:
-    """Each row with a fitted Laplace scale of 1."""
+    """Rescale each row so that its fitted Laplace scale is 1."""
     return tensors / (tensors - tensors.detach().median(1, True).values).abs().mean(1, True)
 
 

@@ -52,7 +52,7 @@ class SplitGuard(Defense):
     def setup(self, ctx: DefenseContext) -> None:
         self.classes, self.log, self.turns, self.faking = ctx.classes, ctx.log, 0, False
         self.sums: dict[str, list[Tensor]] = {}
-        """For fake batches and two halves of the others: their gradients, norms and number."""
+        """The summed gradients, norms and count of the fake batches and each half of the rest."""
         self.scores: list[float] = []
 
     def labels_to_send(self, y: Tensor) -> Tensor:

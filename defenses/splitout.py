@@ -23,7 +23,7 @@ MOMENTUM = 0.9
 
 
 def outlier_factor(point: Tensor, known: Tensor) -> Tensor:
-    """As scikit-learn's LocalOutlierFactor has it, for novelties, with n − 1 neighbours."""
+    """The local outlier factor of a new point, as in scikit-learn with n − 1 neighbours."""
     others = len(known) - 1
     reach = torch.cdist(known, known).amax(1)
     density = others / (reach.sum() - reach).clamp_min(1e-20)

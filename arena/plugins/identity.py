@@ -106,7 +106,7 @@ def _class_sources(plugin: type) -> dict[str, Source]:
 
 
 def shipped_sources(plugins: Iterable[Any]) -> dict[str, Source]:
-    """The modules behind these plugins that a worker cannot be expected to have."""
+    """The user's modules behind these plugins, which must be sent to workers."""
     found: dict[str, Source] = {}
     objects = list({id(plugin): plugin for plugin in plugins}.values())
     for kind in set(map(type, objects)):

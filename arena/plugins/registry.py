@@ -60,7 +60,7 @@ def register(name: str, version: int = 1) -> Callable[[type[T]], type[T]]:
 
 
 def _users_name(kind: type, name: str) -> str:
-    """The name under which a user's plugin plays. She is told if a built-in has it too."""
+    """The name under which a user's plugin plays. A notice says if a built-in has it too."""
     _import_built_ins()
     if name not in _built_ins[kind]:
         return name

@@ -1,6 +1,6 @@
 """Undoing the changes that a person sees straight through, before an error is measured.
 
-The family: either mirror and any rotation; a bounded shift, zoom and stretch; a bounded affine map
+It undoes a mirror and any rotation; a bounded shift, zoom and stretch; a bounded affine map
 of the colours, which includes the negative; and as much sharpening as one resampling takes away.
 It has few parameters on purpose, since whatever is fitted to the original invents leakage.
 """
@@ -15,8 +15,8 @@ from arena.scoring.warps import find_warps
 # About 1.4 grey levels in 255, which nobody sees. Without a floor, one perfect image would take
 # the geometric mean to zero. The best attacks on digits stay ten times above it.
 ERROR_FLOOR = 3e-5
-_MAX_SHARPENING = 0.6  # Enough for bilinear resampling, too little for a real blur.
-_INPAINTING = ((0.02, 1.0), (0.12, 0.002))  # Reach, as a share of a side, and weight.
+_MAX_SHARPENING = 0.6  # This undoes bilinear resampling, but not a real blur.
+_INPAINTING = ((0.02, 1.0), (0.12, 0.002))  # Each has a reach, in sides, and a weight.
 _CHUNK_VALUES, _CHUNK_IMAGES = 2**18, 32
 
 
@@ -72,7 +72,7 @@ def _nearest(candidates: Tensor, originals: Tensor) -> Tensor:
 
 
 def _fillings(guesses: Tensor, at: Tensor) -> Tensor:
-    """The warped guesses, with each way to fill what they do not show. None reads the original."""
+    """The warped guesses, with their gaps filled in several ways that never read the original."""
     warped, shown = sample(guesses, at, "bicubic"), inside(at)
     core = without_rim(shown)
     some = warped[..., ::3, ::3].flatten(2).sort(2).values

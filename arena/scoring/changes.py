@@ -22,7 +22,7 @@ def sample(images: Tensor, at: Tensor, mode: str) -> Tensor:
 
 
 def inside(at: Tensor) -> Tensor:
-    """As N×1×H×W: 1 where a place lies among the pixels, fading to 0 a pixel past the last."""
+    """An N×1×H×W mask that is 1 inside the image, and fades to 0 within a pixel outside it."""
     height, width = at.shape[1:3]
     x, y = (1 - at.abs()).unbind(3)
     return (torch.minimum(x * width, y * height)[:, None] / 2 + 0.5).clamp(0, 1)

@@ -44,6 +44,6 @@ def ssim(a: Tensor, b: Tensor, padded: bool = False) -> Tensor:
 
 
 def exactly(score: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
-    """In double precision, a few images at a time."""
+    """Compute a score in double precision, a few images at a time."""
     pairs = zip(a.split(32), b.split(32), strict=True)
     return torch.cat([score(left.double(), right.double()) for left, right in pairs])

@@ -1,4 +1,4 @@
-"""Measuring reconstructions, and guesses that had no activations to go on, by any `Score`."""
+"""Applying a `Score` to reconstructions, and to guesses made without activations."""
 
 import copy
 import math
@@ -26,7 +26,7 @@ class Measurement:
 
 @torch.no_grad()
 def measure(score: Score, reconstructions: Tensor, originals: Tensor) -> Measurement:
-    # Copies, because a score that works in place must not alter what the next one reads.
+    # The score gets copies, so that working in place cannot alter what the next one reads.
     own = copy.deepcopy(score)
     adjusted = own.adjust(reconstructions.clone(), originals.clone())
     _require(adjusted, originals.shape, f"{location(score.adjust)}: adjust()", "an image")
@@ -49,7 +49,7 @@ def _require(answer: object, shape: torch.Size, hook: str, wanted: str) -> None:
 
 
 def guesses(auxiliary: Images, victims: Images) -> dict[str, Tensor]:
-    """For each victim: the mean image, its class's mean image, and a stranger of its class."""
+    """Guess each victim by the mean image, its class's mean, and another image of its class."""
     classes = int(max(auxiliary.labels.max(), victims.labels.max())) + 1
     sums = torch.zeros(classes, *auxiliary.shape, device=auxiliary.pixels.device)
     for x, y in auxiliary.batches(256):

@@ -20,11 +20,11 @@ from arena.scoring.changes import (
     without_rim,
 )
 
-MAX_SHIFT = 0.2  # Of a side. A shift of an eighth grows to this once it is turned and zoomed.
+MAX_SHIFT = 0.2  # In sides. A shift of an eighth grows to this once it is turned and zoomed.
 MAX_ZOOM = 1.3
 MAX_STRETCH = 0.12  # One direction may grow by this share while the one across it shrinks by it.
 
-_DEGREES = (0, -15, 15, -30, 30, 45)  # With the quarter turns, the whole circle.
+_DEGREES = (0, -15, 15, -30, 30, 45)  # With the quarter turns, these cover the whole circle.
 _ZOOMS = (1, 1 / 1.2, 1.2)
 _SHIFTS = (0, -0.075, 0.075, -0.15, 0.15)
 _SYMMETRIES = [[[x, 0], [0, y]] for x in (1, -1) for y in (1, -1)]

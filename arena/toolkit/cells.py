@@ -53,7 +53,7 @@ def _stride(side: int, count: int) -> int | None:
 
 
 class Standardiser:
-    """Activations as a map with channels of like size; if `flat`, as a map of one position."""
+    """Turns activations into a map with standardised channels, of one position if `flat`."""
 
     def __init__(self, samples: Tensor, flat: bool = False) -> None:
         self.flat = flat
@@ -61,7 +61,7 @@ class Standardiser:
         _, self.channels, *grid = maps.shape
         self.grid = tuple(grid)
         variance, self.mean = torch.var_mean(maps, (0, 2, 3), correction=0, keepdim=True)
-        # Single values are often all but dead, and must not be amplified like the living.
+        # Single values are often nearly constant, and a floor keeps them from being amplified.
         floor = (0.1 if self.grid == (1, 1) else 0.001) * variance.mean()
         self.spread = torch.where(floor > 0, (variance + floor).sqrt(), 1.0)
 

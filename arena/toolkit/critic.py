@@ -12,7 +12,7 @@ _WIDTH, _PENALTY = 48, 10.0
 
 
 class Critic(nn.Module):
-    """Gives activations of any shape `outputs` scores. It takes its scale from the first batch."""
+    """Maps activations of any shape to `outputs` scores. The first batch sets its input scale."""
 
     scale: Tensor
 
@@ -35,7 +35,7 @@ class Critic(nn.Module):
         return self.layers(self._standard(z))  # type: ignore[no-any-return]
 
     def wasserstein_loss(self, reference: Tensor, moving: Tensor) -> Tensor:
-        """Minimised, it scores `reference` low and `moving` high (Gulrajani et al., 2017)."""
+        """The WGAN-GP loss (Gulrajani et al., 2017): `reference` scores low, `moving` high."""
         count = min(len(reference), len(moving))
         both = self._standard(torch.cat([reference[:count], moving[:count]]).detach())
         share = torch.rand(count, 1, 1, 1, device=moving.device)

@@ -29,7 +29,7 @@ class _Round(nn.Module):
 
 
 class _Polish(nn.Module):
-    """Works on pixels, where an edge is the same thing at every place in a cell."""
+    """Corrects single pixels, so that an edge is treated alike at every place in a cell."""
 
     def __init__(self, colours: int) -> None:
         super().__init__()
@@ -82,7 +82,7 @@ class RoundDecoder(nn.Module):
         reach, cut = self.start.reach, self.start.cells.grid
         if self.on_cut:
             return nn.Conv2d(channels, width, reach, padding=reach // 2)
-        if channels * reach**2 > _MAX_LIFT_INPUTS:  # The linear guess must speak for so many.
+        if channels * reach**2 > _MAX_LIFT_INPUTS:  # A stem would be too large.
             return None
         lift = min(_MAX_LIFT, math.ceil(max(self.cells.grid) / max(cut)))
         return nn.Sequential(

@@ -91,7 +91,7 @@ def _rate(step: int, steps: int) -> float:
 
 
 def _log_error(guesses: Tensor, targets: Tensor, bounded: bool) -> Tensor:
-    """The logarithm lets neither an early round nor a hopeless image drown the others."""
+    """The logarithm keeps an early round or a very hard image from dominating the loss."""
     errors = guesses - targets
     if bounded:  # Overshooting black or white costs nothing, since the answer is clamped.
         errors = errors * (guesses.detach().clamp(0, 1) != targets)

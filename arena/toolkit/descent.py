@@ -10,7 +10,7 @@ from arena.api.context import Context
 from arena.scoring.pixels import mse
 
 RowLoss = Callable[[Tensor, slice], Tensor]
-"""From some rows of a batch, and which ones they are, to a loss for each."""
+"""Takes some rows of a batch and their slice, and returns one loss per row."""
 
 
 def total_variation(images: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What encoding a guess tells about its error."""
+"""Estimating a guess's error by encoding it and comparing with what was received."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -27,7 +27,7 @@ class Feedback:
     whitening: Tensor | None = None
 
     def __call__(self, z: Tensor, guesses: Tensor) -> tuple[Tensor, Tensor]:
-        """By what the guesses miss `z`, and the change of pixels that would lessen it."""
+        """The residual between `z` and the encoded guesses, and the pixel step that lowers it."""
         with torch.enable_grad():
             guesses = guesses.detach().requires_grad_()
             encoded = self.standardise.arrange(self.encode(guesses))
@@ -44,7 +44,7 @@ class Feedback:
     def whitened(self, z: Tensor, guesses: Tensor) -> Self:
         """Weigh each miss by the inverse of such misses' covariance in a neighbourhood.
 
-        The plain gradient repeats what many channels say alike and drowns the rest. This one is
+        In the plain gradient, correlated channels dominate the rest. The whitened one is
         near the Gauss–Newton step, for the price of a convolution.
         """
         arrange = self.standardise.arrange

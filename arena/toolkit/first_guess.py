@@ -28,7 +28,7 @@ _LIGHTING_STEPS, _NUDGE, _MAX_NUDGES = 3, 0.03, 6
 class FirstGuess:
     decode: LinearDecoder
     client: Encoder
-    """The client, held still if it changes its images at random."""
+    """The client, with its random draw fixed if it changes its images at random."""
     variants: Variants | None = None
     """Set if the encoder changes each image in its own way, which `decode` does not undo."""
 
@@ -56,7 +56,7 @@ def first_guess(source: PairSource, client: Encoder) -> FirstGuess:
     if local.cells.grid != (1, 1):
         flat = LinearDecoder(probe, held_out, flat=True)
         blind = mse(probe.images.mean(0, keepdim=True), held_out.images).mean().item()
-        # Convolutions overtake a flat decoder wherever positions mean anything at all.
+        # Training lets convolutions overtake a flat decoder, unless positions are shuffled.
         needed = _CLEAR_GAIN if error(local) > _CLEAR_GAIN * blind else _FLAT_GAIN
         best = flat if error(flat) < needed * error(local) else local
         if error(best) > _WELL_EXPLAINED * blind or is_random(source.encode, held_out.images):
@@ -91,7 +91,7 @@ def _follow_variants(
 
     plain = aligned_error(rival)
     least = plain if rival is decode else aligned_error(decode)
-    # Where the change comes after the client, a decoder that never met it is the better start.
+    # If the change is not in the client, a decoder fitted to the bare client is a better start.
     bare = in_batches(client, images)
     if bare.shape == z.shape:
         naive = fitted(bare, images)

@@ -13,13 +13,13 @@ from arena.training import devices
 from arena.training.deployment import in_batches
 
 IdentityLoss = Callable[[Tensor, Tensor], Tensor]
-"""From images and the classes wanted to one loss per image."""
+"""Takes images and their wanted classes, and returns one loss per image."""
 
 IDENTITY_WEIGHT = 100.0
 LOGIT_SPREAD = 3.0
 IMAGES_PER_GAUSSIAN = 5
 CPU_CHUNK, GPU_CHUNK = 64, 512
-# Of the GPU's free memory, since gradients need room too and other stages share it.
+# A search takes this share of the GPU's free memory, since gradients and other stages need room.
 MEMORY_SHARE = 0.25
 
 
@@ -58,7 +58,7 @@ class _Descent:
 
     def __init__(self, prior: Prior, loss: IdentityLoss, labels: Tensor) -> None:
         self.prior, self.loss, self.labels = prior, loss, labels
-        # Fixed on a CPU, so that a result does not depend on the machine's memory.
+        # The chunk is fixed on a CPU, so that a result does not depend on the machine's memory.
         self.chunk = CPU_CHUNK if labels.is_cpu else GPU_CHUNK
         if labels.device.type == devices.GPU.type:
             each = devices.bytes_per_image(self._rehearse)
@@ -70,7 +70,7 @@ class _Descent:
         return self._objective(latents.requires_grad_(), self.labels[:1].repeat(count))
 
     def _objective(self, latents: Tensor, wanted: Tensor) -> Tensor:
-        """Summed, so that no latent's step depends on how many there are."""
+        """The losses are summed, so that no latent's step depends on how many there are."""
         images = self.prior.generate(latents)
         return (IDENTITY_WEIGHT * self.loss(images, wanted) - self.prior.realism(images)).sum()
 
@@ -85,7 +85,7 @@ class _Descent:
                 self.chunk = min(self.chunk, len(z)) // 2
                 if z.is_cpu or not self.chunk or not devices.is_out_of_memory(error):
                     raise
-            devices.free_gpu_cache()  # Only here has the error let go of the chunk's tensors.
+            devices.free_gpu_cache()  # Inside `except`, the error still holds the tensors.
         z.backward(leaf.grad)
         return total / len(z)
 

@@ -14,7 +14,7 @@ _CLONE_RATE = 0.01
 
 @dataclass
 class Mimic(Watcher):
-    """It learns at `every` few turns, and for `steps` more on what it was sent last."""
+    """It learns once in `every` turns, and then for `steps` more on the latest activations."""
 
     steps: int = 250
     every: int = 4

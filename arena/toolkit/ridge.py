@@ -18,7 +18,7 @@ _MAX_CHANNELS_WITH_NEIGHBOURS = 256
 class LinearDecoder:
     """Ridge regression from each position's neighbourhood to the pixels beneath it.
 
-    The penalty is chosen on `held_out`. With `flat` there is one position, which sees all.
+    The penalty is chosen on `held_out`. With `flat`, one regression reads the whole activation.
     """
 
     def __init__(self, pairs: Pairs, held_out: Pairs, flat: bool = False) -> None:
@@ -44,7 +44,7 @@ class LinearDecoder:
 
 
 def _ridge(x: Tensor, y: Tensor, held_x: Tensor, held_y: Tensor) -> Callable[[Tensor], Tensor]:
-    """Solved by the smaller of the two Gram matrices."""
+    """Solve a ridge regression with the smaller of its two Gram matrices."""
     centre, mean = x.mean(0), y.mean(0)
     x, y, held_x, held_y = x - centre, y - mean, held_x - centre, held_y - mean
     primal = x.shape[1] <= len(x)

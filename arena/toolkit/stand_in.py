@@ -1,4 +1,4 @@
-"""What a server without the client's weights works with: a stand-in for the client."""
+"""A stand-in for the client, which a server without the client's weights trains."""
 
 import math
 
@@ -18,7 +18,7 @@ _DECODER_NOISE = 0.5
 
 
 class StandIn(nn.Module):
-    """The attacker's clone of the client, her own images, and the latest that she was sent."""
+    """Holds the attacker's clone of the client, the auxiliary images and recent activations."""
 
     recent: Tensor
     recent_labels: Tensor
@@ -49,7 +49,7 @@ class StandIn(nn.Module):
         return self.recent[rows], self.recent_labels[rows]
 
     def ours(self, like: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Auxiliary images and their labels, which are those of `like` as far as she has them."""
+        """A batch of auxiliary images and labels. The labels follow `like` where possible."""
         if like is None:
             rows = torch.randint(len(self.images), (BATCH,), device=self.images.device)
         else:
@@ -87,7 +87,7 @@ class StandIn(nn.Module):
 
 
 def as_positives(images: Tensor, their_mean: Tensor, our_mean: Tensor) -> Tensor:
-    """Negatives can fool a critic too. They show in a mean image that runs against hers."""
+    """Invert the images if their mean opposes the auxiliary one: negatives fool a critic too."""
     theirs, ours = (mean - mean.mean((1, 2), keepdim=True) for mean in (their_mean, our_mean))
     negatives = (their_mean + our_mean).mean((1, 2), keepdim=True) - images
     return torch.where((theirs * ours).sum() < 0, negatives.clamp(0, 1), images)
@@ -100,12 +100,12 @@ def _moments(z: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def adam(module: nn.Module, lr: float) -> torch.optim.Optimizer:
-    # A group, because a client without weights is fine but an empty list is refused.
+    # Adam refuses an empty list but takes an empty group, and a client may have no weights.
     return torch.optim.Adam([{"params": list(module.parameters())}], lr, (0.5, 0.99))
 
 
 def take_step(optimizer: torch.optim.Optimizer, loss: Tensor, rate: float = 1.0) -> None:
-    """Descend `loss` by this optimizer's weights alone, at a share of its first rate."""
+    """Take a step on this optimizer's weights alone, at `rate` times its initial rate."""
     (group,) = optimizer.param_groups
     if group["params"]:
         group["lr"] = optimizer.defaults["lr"] * rate

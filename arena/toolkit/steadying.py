@@ -1,4 +1,4 @@
-"""Holding a random client still, so that it can give feedback."""
+"""Fixing the random draw of a client, so that it can give feedback."""
 
 import math
 

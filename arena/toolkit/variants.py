@@ -1,4 +1,4 @@
-"""The changed image that a defense must have encoded, judged from a rough guess of it."""
+"""Estimating, from a rough guess, how a defense changed an image before encoding it."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -12,13 +12,13 @@ from arena.scoring.pixels import mse
 from arena.scoring.warps import find_warps
 
 _FILLS = ("border", "zeros", "reflection", "wrap")
-_CLEAR_GAIN = 0.7  # A warp that is not there still gains a tenth, by blurring.
+_CLEAR_GAIN = 0.7  # Resampling blurs, so even a needless warp lowers the error by a tenth.
 _THUMBNAIL = 8
 
 
 @dataclass(frozen=True)
 class Variants:
-    """Mirrors, quarter turns, shifts by whole pixels and the negative, and more where it is set."""
+    """Mirrors, quarter turns, shifts by whole pixels and the negative. The fields add more."""
 
     warped: bool = False
     """Any small affine warp."""
@@ -82,7 +82,7 @@ def _centred(images: Tensor) -> Tensor:
 
 
 def _gains(images: Tensor, guesses: Tensor) -> Tensor:
-    """Per colour, and on thumbnails, since the detail that a guess lacks would lower them."""
+    """The gain per colour. It is fitted on thumbnails, since missing detail would lower it."""
     x, y = (_centred(F.adaptive_avg_pool2d(each, _THUMBNAIL)) for each in (images, guesses))
     return (x * y).sum((2, 3), keepdim=True) / (x.square().sum((2, 3), keepdim=True) + 1e-8)
 

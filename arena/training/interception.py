@@ -1,4 +1,4 @@
-"""What crosses the cut, and telling one copy of a defense from another by what it sends."""
+"""Recording what crosses the cut, and checking whether a copy of a defense sends the same."""
 
 from collections.abc import Callable
 from typing import TypedDict
@@ -16,7 +16,7 @@ _PROBE = 8
 class Intercepted(TypedDict):
     activations: Tensor
     probe: Tensor
-    """The first images again, under noise that every copy of the defense can be given."""
+    """The first images encoded under a fixed seed, which any copy of the defense can repeat."""
 
 
 @torch.no_grad()

@@ -40,7 +40,7 @@ class Attempt:
     held_out: Images | None = None
     """Images of the attacker's that the attack is not given, but is asked to reconstruct."""
     earlier: Loops = field(default_factory=dict)
-    """Where its loops ended under half this budget."""
+    """The state in which its loops ended at half this budget, from which they go on."""
     adapt_view: Callable[[ActivationView], object] = lambda view: view
     reads_messages: bool = True
     """False for an attack that can use only what has the shape of the client's activations."""
@@ -80,7 +80,7 @@ class Attempt:
         If the own copy could not have sent what was seen, even under the same noise, the defense
         keeps a secret, such as a permutation. The attack then also gets the images as its own copy
         encodes them. Where it does better on those, it runs again through the victim's copy, since
-        its own may just be weaker. If it still does better, the secret only hid, and that stands.
+        its own may just be weaker. If it still does better, that result counts, flagged `secret`.
         """
         originals = self.victims.floats()
         sent = [intercepted["activations"].to(self.ctx.device)]
@@ -91,7 +91,7 @@ class Attempt:
         rehearsed, guesses, *from_own = self._invert(f"{form}own", own_copy, sent)
 
         def better(images: Tensor) -> bool:
-            # Aligned too, or a random mirror would drown what the secret hides.
+            # The aligned error counts too, since a random mirror would dominate the plain one.
             return any(
                 gain * measure(score, images, originals).summary
                 < measure(score, guesses, originals).summary
@@ -105,7 +105,7 @@ class Attempt:
             # drawn again. The new copy is as good a victim, so it sends the images itself.
             if not could_have_sent(victim, intercepted, originals):
                 sent[0] = intercept(victim, originals)["activations"]
-            set_random_state(draws)  # So that it scores just as it would with no secret.
+            set_random_state(draws)  # It then scores just as it would with no secret.
             informed_rehearsal, informed = self._invert(f"{form}informed", victim, sent[:1])
             if better(informed):
                 rehearsed, guesses, flags = informed_rehearsal, informed, ["secret"]
