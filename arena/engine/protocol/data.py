@@ -96,4 +96,4 @@ def _alike(reader: Reader, like: Collection, limit: Limit | None) -> Reader:
     """For a second data set, in the shape of the first."""
     channels, height, width = like.images.shape
     geometry = Geometry(channels=channels, exact=(height, width))
-    return replace(reader, geometry=geometry, folders="auto", limit=limit)
+    return replace(reader, geometry=geometry, folders=None, limit=limit)
