@@ -20,8 +20,8 @@ from arena.engine.protocol.studies import read_variants
 from arena.engine.tournament import Tournament
 from arena.errors import StageError, require, unknown
 from arena.leaderboards.pages.pictures import stored_picture
-from arena.leaderboards.reference.ledger import MAINTAINERS, Ledger, Submission
-from arena.leaderboards.reference.records import Record, Run, leakage_of, portable, stem_of
+from arena.leaderboards.reference.records import Record, RecordedRun, leakage_of, portable, stem_of
+from arena.leaderboards.reference.reference_board import MAINTAINERS, ReferenceBoard, Submission
 from arena.leaderboards.reference.site import control_picture
 from arena.notices import without_paths
 from arena.plugins import registry
@@ -29,17 +29,17 @@ from arena.plugins.entrants import Entrant, resolve
 from arena.plugins.importing import load_file, sources_of
 from arena.ranking.commands import run_command
 from arena.ranking.standings import gather
-from arena.store.output import Played
+from arena.store.output import StoredBoard
 from arena.store.records import UNDEFENDED, BoardInfo, Entry, Match, Search
 from arena.store.roster import Roster
 from arena.tracks.catalogue import TRACKS, track_of
 
 
 @dataclass(frozen=True)
-class Bout:
+class DefenseMatches:
     """One defense's matches on one track."""
 
-    played: Played
+    played: StoredBoard
     defense: Entry
     attacks: Sequence[Entry]
     matches: Sequence[Match]
@@ -47,7 +47,7 @@ class Bout:
 
 @dataclass
 class Referee:
-    ledger: Ledger
+    reference_board: ReferenceBoard
     out: str | Path
     plugin: Path | None = None
     """The one file that the new entry comes from."""
@@ -64,7 +64,9 @@ class Referee:
 
     def __post_init__(self) -> None:
         plugins = [self.plugin] if self.plugin else []
-        self._protocol = read_variants(self.ledger.protocol, self._settings, plugins)[0].protocol
+        self._protocol = read_variants(self.reference_board.protocol, self._settings, plugins)[
+            0
+        ].protocol
         require(
             not (self._protocol.activations.epochs or self._protocol.scores),
             "A reference board's protocol may have neither activations.epochs nor scores",
@@ -91,14 +93,14 @@ class Referee:
         """The undefended model's record, then one for each defense."""
         for track in tracks:
             if track not in self._attacks:
-                raise unknown(f"track of {self.ledger.name}:", track, self._attacks)
+                raise unknown(f"track of {self.reference_board.name}:", track, self._attacks)
         for one in resolve(Defense, defenses, self._protocol.defaults):
-            self.ledger.require_free("defense", one.label, one.version, self.by)
-        bouts: dict[str, list[Bout]] = {}
+            self.reference_board.require_free("defense", one.label, one.version, self.by)
+        all_defended: dict[str, list[DefenseMatches]] = {}
         for track in (track for track in self._attacks if track in tracks or not tracks):
-            for bout in self._meet(track, defenses, self._attacks[track]):
-                bouts.setdefault(bout.defense.version, []).append(bout)
-        return [self._submission(own[0].defense, own) for own in bouts.values()]
+            for defended in self._meet(track, defenses, self._attacks[track]):
+                all_defended.setdefault(defended.defense.version, []).append(defended)
+        return [self._submission(own[0].defense, own) for own in all_defended.values()]
 
     def attack(self, attack: str, labels: Sequence[str] = ()) -> list[Submission]:
         """The undefended model's record, then the attack's against the recorded defenses."""
@@ -109,14 +111,16 @@ class Referee:
             all(own[0].version != a.version and own[0].label != a.label for a in known),
             f"Every entry has met {attack} already",
         )
-        self.ledger.require_free("attack", own[0].label, own[0].version, self.by)
+        self.reference_board.require_free("attack", own[0].label, own[0].version, self.by)
         runs = {
             record.entry.label: (record, run)
-            for record in self.ledger.of_role("defense")
+            for record in self.reference_board.of_role("defense")
             for run in record.runs
             if run.track == track
         }
-        require(bool(runs), f"{self.ledger.name} has no record on the {track} track to attack")
+        require(
+            bool(runs), f"{self.reference_board.name} has no record on the {track} track to attack"
+        )
         for label in labels:
             if label not in runs:
                 raise unknown(f"entry on the {track} track:", label, runs)
@@ -131,13 +135,13 @@ class Referee:
         for record, _ in targets:
             by_source.setdefault(record.source, []).append(record.entry.label)
         control = self.defend([], [track])
-        bouts: dict[str, Bout] = {}
+        all_defended: dict[str, DefenseMatches] = {}
         for source, defenses in by_source.items():
-            files = [self.ledger.folder / source] if source else []
+            files = [self.reference_board.folder / source] if source else []
             with registry.setting_aside(Defense):  # Two records' plugins may have one name.
                 met = self._meet(track, defenses, [attack], files, settled)
-            bouts |= {bout.defense.version: bout for bout in met}
-        every = list(bouts.values())
+            all_defended |= {defended.defense.version: defended for defended in met}
+        every = list(all_defended.values())
         return [*control, self._submission(every[0].attacks[0], every)]
 
     def replay(self, record: Record) -> list[Submission]:
@@ -153,26 +157,28 @@ class Referee:
         attacks: Sequence[str],
         sources: Sequence[Path] = (),
         settled: Mapping[tuple[str, int], Search] | None = None,
-    ) -> list[Bout]:
+    ) -> list[DefenseMatches]:
         seeds = self._protocol.seeds if track == next(iter(self._attacks)) else 1
         plugins = [*sources, *filter(None, [self.plugin])]
         choices = Choices(
             defenses=defenses, attacks=attacks, plugins=plugins, settled=settled or {}
         )
         settings = {**self._settings, "seeds": seeds}
-        tournament = Tournament(self.ledger.protocol, settings, choices, self.out, self.force)
-        board, recorded = board_id(tournament.plan.setting), self.ledger.info
+        tournament = Tournament(
+            self.reference_board.protocol, settings, choices, self.out, self.force
+        )
+        board, recorded = board_id(tournament.plan.resolved), self.reference_board.info
         require(
             recorded is None or board == recorded.id,
-            f"This gives board {board}, and the records of {self.ledger.name} are of board "
-            f"{recorded and recorded.id}: the images or the arena's version differ",
+            f"This gives board {board}, and the records of {self.reference_board.name} are of "
+            f"board {recorded and recorded.id}: the images or the arena's version differ",
         )
         played = tournament.play(serial=self.serial).played
         self.info, roster = played.info, played.roster
-        bouts = []
-        for contest in (contest for contest in tournament.plan.contests if contest.seed == 0):
+        all_defended = []
+        for group in (group for group in tournament.plan.groups if group.seed == 0):
             # Labels as typed here, since the output folder's board may know them by others.
-            entrants: list[Entrant[Any]] = [contest.defense, *contest.attacks]
+            entrants: list[Entrant[Any]] = [group.defense, *group.attacks]
             defense, *met = (
                 replace(
                     roster.entries[one.version], label=one.label, dropped_until=None, played=0.0
@@ -188,23 +194,25 @@ class Referee:
             ]
             for match in (match for match in matches if match.status != "done"):
                 raise StageError(f"No record is written, as {defense.label} failed. {match.error}")
-            bouts.append(Bout(played, defense, met, matches))
-        return bouts
+            all_defended.append(DefenseMatches(played, defense, met, matches))
+        return all_defended
 
-    def _submission(self, entry: Entry, bouts: Sequence[Bout]) -> Submission:
+    def _submission(self, entry: Entry, all_defended: Sequence[DefenseMatches]) -> Submission:
         files: dict[str, bytes] = {}
         source = None
         if self.plugin and not _is_built_in(entry):
             files[source := f"{stem_of(entry)}.py"] = self._source
         runs = []
-        for bout in bouts:
-            target = f".{stem_of(bout.defense)}" * (entry.role == "attack")
-            picture = f"{stem_of(entry)}{target}.{bout.matches[0].track}.png"
-            files |= dict(_pictures(bout, picture, with_controls=entry.label == UNDEFENDED))
-            runs.append(self._run(bout, source, picture if picture in files else None))
-        others = {e.version: e for bout in bouts for e in (bout.defense, *bout.attacks)}
+        for defended in all_defended:
+            target = f".{stem_of(defended.defense)}" * (entry.role == "attack")
+            picture = f"{stem_of(entry)}{target}.{defended.matches[0].track}.png"
+            files |= dict(_pictures(defended, picture, with_controls=entry.label == UNDEFENDED))
+            runs.append(self._run(defended, source, picture if picture in files else None))
+        others = {
+            e.version: e for defended in all_defended for e in (defended.defense, *defended.attacks)
+        }
         record = Record(
-            reference=self.ledger.name,
+            reference=self.reference_board.name,
             board=self.info.id,
             by=MAINTAINERS if entry.label == UNDEFENDED else self.by,
             source=source,
@@ -214,26 +222,35 @@ class Referee:
         )
         return Submission(record, files)
 
-    def _run(self, bout: Bout, source: str | None, picture: str | None) -> Run:
-        info, seeds = bout.played.info, 1 + max(match.seed for match in bout.matches)
-        target = self.ledger.under(f"{stem_of(bout.defense)}.json")
+    def _run(
+        self, defended: DefenseMatches, source: str | None, picture: str | None
+    ) -> RecordedRun:
+        info, seeds = defended.played.info, 1 + max(match.seed for match in defended.matches)
+        target = self.reference_board.under(f"{stem_of(defended.defense)}.json")
         plugins = sorted({*filter(None, [source, target.source if target else None])})
         # As it is typed in the board's folder.
         there = replace(
-            info, plugins=plugins, arguments=[self.ledger.about.protocol, *info.arguments[1:]]
+            info,
+            plugins=plugins,
+            arguments=[self.reference_board.about.protocol, *info.arguments[1:]],
         )
-        words = run_command(there, [bout.defense, *bout.attacks], seeds)
-        receipts = [bout.played.output.results.receipt(m.attack_stages[-1]) for m in bout.matches]
-        machines = [receipt.machine for receipt in receipts if receipt]
+        words = run_command(there, [defended.defense, *defended.attacks], seeds)
+        stage_results = [
+            defended.played.output.results.stage_result(m.attack_stages[-1])
+            for m in defended.matches
+        ]
+        machines = [stage_result.machine for stage_result in stage_results if stage_result]
         gpus = sorted({machine["device"] for machine in machines} - {"cpu"})
-        return Run(
+        return RecordedRun(
             command=without_paths(shlex.join([*(words or []), "--board", info.id])),
             hardware=", ".join(gpus) or _processor(),
             versions={name: machines[0][name] for name in ("arena", "python", "torch")},
             date=datetime.date.today().isoformat(),
             picture=picture,
-            as_undefended=_met_undefended(bout),
-            matches=[portable(m) for m in sorted(bout.matches, key=lambda m: (m.seed, m.attack))],
+            as_undefended=_met_undefended(defended),
+            matches=[
+                portable(m) for m in sorted(defended.matches, key=lambda m: (m.seed, m.attack))
+            ],
         )
 
 
@@ -242,29 +259,38 @@ def _is_built_in(entry: Entry) -> bool:
     return ours.keys() >= {part.name for part in entry.parts}
 
 
-def _met_undefended(bout: Bout) -> bool:
+def _met_undefended(defended: DefenseMatches) -> bool:
     """By the scores, since a bypassed training may be another stage that gives the same."""
-    roster = bout.played.roster
+    roster = defended.played.roster
     plain = {
         (match.attack, match.seed): leakage_of(match)
         for match in roster.records.values()
         if roster.label(match.defense) == UNDEFENDED
     }
-    return bout.defense.label != UNDEFENDED and all(
-        plain[match.attack, match.seed].items() <= match.scores.items() for match in bout.matches
+    return defended.defense.label != UNDEFENDED and all(
+        plain[match.attack, match.seed].items() <= match.scores.items()
+        for match in defended.matches
     )
 
 
-def _pictures(bout: Bout, name: str, with_controls: bool) -> Iterator[tuple[str, bytes]]:
+def _pictures(
+    defended: DefenseMatches, name: str, with_controls: bool
+) -> Iterator[tuple[str, bytes]]:
     """The strongest attack's, for the first seed."""
-    (sheet,) = (one for one in bout.played.info.sheets if one.name == bout.matches[0].track)
-    (standing,) = gather(sheet, Roster([bout.defense, *bout.attacks], bout.matches))
-    for gallery in sheet.galleries[:1]:
+    (track_info,) = (
+        one for one in defended.played.info.tracks if one.name == defended.matches[0].track
+    )
+    (standing,) = gather(
+        track_info, Roster([defended.defense, *defended.attacks], defended.matches)
+    )
+    for gallery in track_info.galleries[:1]:
         figures = {name: gallery.each}
         for number, figure in enumerate(gallery.once if with_controls else ()):
-            figures[control_picture(sheet.name, number)] = figure.pictures
+            figures[control_picture(track_info.name, number)] = figure.pictures
         for file, names in figures.items():
-            if png := stored_picture(bout.played.output.results, standing.result.matches[0], names):
+            if png := stored_picture(
+                defended.played.output.results, standing.result.matches[0], names
+            ):
                 yield file, png
 
 

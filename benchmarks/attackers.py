@@ -33,7 +33,7 @@ def curve(victim: Victim, name: str, most_seconds: float) -> list[tuple[int, flo
 def race_the_paper(victim: Victim) -> tuple[float, float]:
     goal, allowed = victim.attacked_by(L2(recipe="paper"))
     print(f"l2(recipe=paper): MSE {goal:.5f} in {allowed:.1f} s", flush=True)
-    for steps in (round(10 * 2 ** (rung / 2)) for rung in range(20)):
+    for steps in (round(10 * 2 ** (level / 2)) for level in range(20)):
         error, seconds = victim.attacked_by(Refiner(steps=steps))
         if error <= goal:
             sooner = f"{allowed / seconds:.0f} times sooner"

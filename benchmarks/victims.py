@@ -11,7 +11,7 @@ from arena import ActivationView, Attack, Context
 from arena.engine.planning.resolution import Choices
 from arena.engine.protocol.values import parse_override
 from arena.engine.stages.execution import Request, execute
-from arena.engine.stages.stage import Workbench, lineage
+from arena.engine.stages.stage import StageInputs, lineage
 from arena.engine.tournament import Tournament
 from arena.errors import StageError
 from arena.seeding import stream
@@ -44,17 +44,17 @@ def victim_of(given: argparse.Namespace) -> Victim:
     torch.set_num_threads(1)
     choices = Choices(defenses=[given.defense], attacks=["linear"])
     plan = Tournament(given.preset, dict(map(parse_override, given.set)), choices, given.out).plan
-    release, splits = list(plan.contests.values())[-1].release, plan.setting.splits
+    release, splits = list(plan.groups.values())[-1].release, plan.resolved.splits
     needed = set(lineage(release))
     for stage in plan.open:
         if stage in needed and (error := execute(stage, splits, plan.cache, Request())):
             raise StageError(error)
-    bench, auxiliary = Workbench(splits, plan.cache), splits["auxiliary"][: given.images]
-    send = release.deploy(bench, auxiliary, fresh=True).send
+    inputs, auxiliary = StageInputs(splits, plan.cache), splits["auxiliary"][: given.images]
+    send = release.deploy(inputs, auxiliary, fresh=True).send
     view = ActivationView(
-        activations=bench.tensors(release)["activations"],
+        activations=inputs.tensors(release)["activations"],
         auxiliary=auxiliary.floats(),
         encode=send,
         client=send.client,
     )
-    return Victim(view, release.victims(bench).floats())
+    return Victim(view, release.victims(inputs).floats())

@@ -16,7 +16,7 @@ from arena.leaderboards.pages.report import Report
 from arena.leaderboards.pages.saving import claim_reports, save_reports
 from arena.notices import notice, without_passwords
 from arena.ranking.boards import rank_all
-from arena.store.output import Output, Played
+from arena.store.output import Output, StoredBoard
 from arena.store.records import BoardInfo, Match
 from arena.store.roster import Roster
 
@@ -81,7 +81,7 @@ class Publisher:
             return False
         return True
 
-    def finish(self, run: Sequence[Played], also: Sequence[Played] = ()) -> None:
+    def finish(self, run: Sequence[StoredBoard], also: Sequence[StoredBoard] = ()) -> None:
         """Write the reports, and bring MLflow level with the store."""
         if self._thread.is_alive():
             self._stop(patience=None)
@@ -91,11 +91,11 @@ class Publisher:
         if self._sync_all(boards.values()) and self.tracking.was_set_aside:
             self._sync_all(one for one in run[-1].with_neighbours() if one.info.id not in boards)
 
-    def _sync_all(self, boards: Iterable[Played]) -> bool:
+    def _sync_all(self, boards: Iterable[StoredBoard]) -> bool:
         syncs = (functools.partial(self._sync, played) for played in boards)
         return all(self._attempt(sync, "The results are safe in the store") for sync in syncs)
 
-    def _sync(self, played: Played) -> None:
+    def _sync(self, played: StoredBoard) -> None:
         matches = self._runs(played.info)
         boards = rank_all(played.info, matches.sync(played.roster))
 
@@ -106,4 +106,4 @@ class Publisher:
         tracks = [BoardRuns(board, matches) for board in boards]
         for runs in tracks:
             runs.sync(report, tracks)
-            self.links[played.info.id, runs.board.sheet.name] = runs.link
+            self.links[played.info.id, runs.board.track_info.name] = runs.link

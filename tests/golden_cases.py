@@ -24,7 +24,7 @@ from arena.auditing import likeness
 from arena.data.collection import Geometry
 from arena.data.reading import Reader
 from arena.engine import tournament as play_module
-from arena.engine.stages.stage import Workbench
+from arena.engine.stages.stage import StageInputs
 from arena.models import pretrained as timm_models
 from arena.plugins import registry
 from arena.plugins.entrants import resolve
@@ -143,19 +143,19 @@ def played(defenses, attacks, **settings):
         tournament = game.prepare(defenses, attacks, scores=["distance"], **settings)
         outcome = tournament.play(serial=True)
         assert outcome.failed == 0
-        bench = Workbench(tournament.plan.setting.splits, tournament.output.results)
-        yield tournament.plan.contests, played_in(tournament, outcome), bench
+        inputs = StageInputs(tournament.plan.resolved.splits, tournament.output.results)
+        yield tournament.plan.groups, played_in(tournament, outcome), inputs
 
 
-def released(bench, lineup):
-    sent = bench.tensors(lineup.release)["activations"]
-    return {"sent": summary(sent), **ends(bench.values(lineup.release).curves)}
+def released(inputs, planned_group):
+    sent = inputs.tensors(planned_group.release)["activations"]
+    return {"sent": summary(sent), **ends(inputs.values(planned_group.release).curves)}
 
 
-def answered(bench, pairing):
-    answer = bench.tensors(attempt := pairing.stage.attempt)
+def answered(inputs, planned_match):
+    answer = inputs.tensors(attempt := planned_match.stage.attempt)
     images = answer["reconstructions"] if isinstance(answer, dict) else answer
-    return {"images": summary(images), **ends(bench.cache.receipt(attempt.key).curves)}
+    return {"images": summary(images), **ends(inputs.cache.stage_result(attempt.key).curves)}
 
 
 def prefixed(prefix, figures):
@@ -174,20 +174,25 @@ def defenses():
     longer = {"training__clients": 1, "training__epochs": 5}
     faster = {"training__lr": 0.2, "training__epochs": 3}  # Some losses begin late in training.
     for some, settings in ((detectors, longer), (others, faster)):
-        with played(some, [toys.Blank()], **settings) as (contests, _, bench):
-            for contest, lineup in contests.items():
-                yield f"defense {name_of(type(contest.defense.plugin))}", released(bench, lineup)
+        with played(some, [toys.Blank()], **settings) as (groups, _, inputs):
+            for match_group, planned_group in groups.items():
+                yield (
+                    f"defense {name_of(type(match_group.defense.plugin))}",
+                    released(inputs, planned_group),
+                )
 
 
 def attacks():
     found = {}
     # Only noise makes `linear` draw more than once.
     for defenses, some in (([], specs(Attack)), ([toys.Keyed()], ["linear"])):
-        with played(defenses, some) as (contests, _, bench):
-            for contest, lineup in contests.items():
-                for pairing in lineup.pairings:
-                    figures = found.setdefault(f"attack {name_of(type(pairing.attack.plugin))}", {})
-                    figures |= prefixed(contest.defense.label, answered(bench, pairing))
+        with played(defenses, some) as (groups, _, inputs):
+            for match_group, planned_group in groups.items():
+                for planned_match in planned_group.planned_matches:
+                    figures = found.setdefault(
+                        f"attack {name_of(type(planned_match.attack.plugin))}", {}
+                    )
+                    figures |= prefixed(match_group.defense.label, answered(inputs, planned_match))
     yield from found.items()
 
 
@@ -260,13 +265,16 @@ def tracks():
     attacks += [toys.Asker(), toys.Imitator(2, 2, 2), toys.Hijacker()]
     others = ("seconds", *registry.built_in(Score))
     found = {}
-    with played([toys.Keyed()], attacks, activations__doublings=1) as (contests, matches, bench):
-        for contest, lineup in contests.items():
-            defense, figures = contest.defense.label, found.setdefault(contest.track.name, {})
-            figures |= prefixed(defense, released(bench, lineup))
-            for pairing in lineup.pairings:
-                attack = pairing.attack.label
-                own = answered(bench, pairing) | numbers(matches[defense, attack].scores)
+    with played([toys.Keyed()], attacks, activations__doublings=1) as (groups, matches, inputs):
+        for match_group, planned_group in groups.items():
+            defense, figures = (
+                match_group.defense.label,
+                found.setdefault(match_group.track.name, {}),
+            )
+            figures |= prefixed(defense, released(inputs, planned_group))
+            for planned_match in planned_group.planned_matches:
+                attack = planned_match.attack.label
+                own = answered(inputs, planned_match) | numbers(matches[defense, attack].scores)
                 own = {name: v for name, v in own.items() if not any(w in name for w in others)}
                 figures |= prefixed(f"{attack} against {defense}", own)
     for name, figures in found.items():
@@ -277,8 +285,8 @@ def federation():
     """The options of training that the other cases leave at rest."""
     options = {"clients": 3, "participation": 0.7, "class_share": 0.6, "average": "round"}
     settings = {f"training__{key}": value for key, value in options.items()}
-    with played([], [toys.Blank()], **settings) as (contests, _, bench):
-        yield "federation", released(bench, *contests.values())
+    with played([], [toys.Blank()], **settings) as (groups, _, inputs):
+        yield "federation", released(inputs, *groups.values())
 
 
 def tuning():

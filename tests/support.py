@@ -16,14 +16,14 @@ import psutil
 import pytest
 
 from arena.engine.planning.resolution import Choices
-from arena.engine.stages.stage import Workbench
+from arena.engine.stages.stage import StageInputs
 from arena.engine.tournament import Tournament
 from arena.leaderboards.mlflow.tracking import Tracking
 from arena.ranking.boards import boards_of, rank_all
 from arena.store.records import BoardInfo, Entry, Match, Part
 from arena.store.roster import Roster
-from arena.tracks.activations import sheet as activation_sheet
-from arena.tracks.classes import sheet as class_sheet
+from arena.tracks.activations import track_info as activation_info
+from arena.tracks.classes import track_info as class_info
 
 ROOT = Path(__file__).parents[1]
 ARENA = [sys.executable, "-P", "-m", "arena"]
@@ -69,7 +69,7 @@ class Arena:
 
 def rows(summary, track="activations"):
     boards = boards_of(summary.played)
-    return {row["defense"]: row for b in boards if b.sheet.name == track for row in b.rows}
+    return {row["defense"]: row for b in boards if b.track_info.name == track for row in b.rows}
 
 
 def matches_of(summary):
@@ -84,43 +84,43 @@ def matches_of(summary):
 def played_in(tournament, summary):
     """This run's matches, by the labels that it typed, on a board that other tests share."""
     typed = {
-        (contest.defense.version, attack.version): (contest.defense.label, attack.label)
-        for contest in tournament.plan.contests
-        for attack in contest.attacks
+        (group.defense.version, attack.version): (group.defense.label, attack.label)
+        for group in tournament.plan.groups
+        for attack in group.attacks
     }
     matches = summary.played.roster.matches
     return {typed[m.defense, m.attack]: m for m in matches if (m.defense, m.attack) in typed}
 
 
-def last_lineup(tournament):
-    return list(tournament.plan.contests.values())[-1]
+def last_planned_group(tournament):
+    return list(tournament.plan.groups.values())[-1]
 
 
 def last_release(arena, defense, **settings):
     tournament = arena.prepare([defense], **settings)
     assert tournament.play(serial=True).failed == 0
-    bench = Workbench(tournament.plan.setting.splits, tournament.output.results)
-    return last_lineup(tournament).release, bench
+    inputs = StageInputs(tournament.plan.resolved.splits, tournament.output.results)
+    return last_planned_group(tournament).release, inputs
 
 
 def trained(arena, defense, **settings):
     """The results of the defense's training stages, last first."""
-    release, bench = last_release(arena, defense, **settings)
+    release, inputs = last_release(arena, defense, **settings)
     stage, found = release.train, []
     while stage:
         found.append(
-            SimpleNamespace(values=vars(bench.values(stage)), tensors=bench.tensors(stage))
+            SimpleNamespace(values=vars(inputs.values(stage)), tensors=inputs.tensors(stage))
         )
         stage = stage.previous
     return found
 
 
 def info(**changes):
-    sheets = [
-        activation_sheet.describe("activations", {}, "mse", 0),
-        class_sheet.describe("classes", "resnet20"),
+    tracks = [
+        activation_info.describe("activations", {}, "mse", 0),
+        class_info.describe("classes", "resnet20"),
     ]
-    fields = {"id": "0123456789ab", "name": "test", "accuracy_budget": 3.0, "sheets": sheets}
+    fields = {"id": "0123456789ab", "name": "test", "accuracy_budget": 3.0, "tracks": tracks}
     return BoardInfo(**fields | changes)
 
 

@@ -276,7 +276,7 @@ def test_a_view_holds_no_private_image_and_meets_new_noise(arena):
     Peek.keep = views.append
     tournament = arena.prepare(["laplace"], [Peek()])
     tournament.play(serial=True)
-    view, splits = views[-1], tournament.plan.setting.splits
+    view, splits = views[-1], tournament.plan.resolved.splits
     assert [f.name for f in fields(view)] == ["activations", "auxiliary", "encode", "client"]
     assert torch.cdist(view.auxiliary.flatten(1), splits["private"].floats().flatten(1)).min() > 0.1
     assert not torch.equal(view.encode(view.auxiliary), view.encode(view.auxiliary))

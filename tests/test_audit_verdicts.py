@@ -47,7 +47,7 @@ def stages():
 
 
 def labels():
-    return [Output("arena-out").results.receipt(Path(name).stem).label for name in stages()]
+    return [Output("arena-out").results.stage_result(Path(name).stem).label for name in stages()]
 
 
 def test_pictures_get_the_grades_that_a_reader_would_give():

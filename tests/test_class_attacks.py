@@ -9,7 +9,7 @@ from arena import Context, Images, InputError, LabelView
 from arena.attacks import brepmi, kedmi, plgmi
 from arena.attacks.lomma import Lomma, logit_loss
 from arena.attacks.multi_target import MultiTarget
-from arena.engine.stages.stage import Workbench
+from arena.engine.stages.stage import StageInputs
 from arena.scoring.classes import Judge, reference_of
 from arena.toolkit import Discriminator, Generator, Prior, cross_entropy_loss, search_points
 from arena.toolkit.gan import critic_loss
@@ -123,8 +123,8 @@ def test_gans_fit_the_images(shape):
 def view_of(arena, attack):
     tournament = arena.prepare([], [attack])
     assert tournament.play(serial=True).failed == 0
-    stage = tournament.plan.pairings[-1].stage.attempt
-    return stage.view(Workbench(tournament.plan.setting.splits, tournament.output.results))[0]
+    stage = tournament.plan.planned_matches[-1].stage.attempt
+    return stage.view(StageInputs(tournament.plan.resolved.splits, tournament.output.results))[0]
 
 
 def attack_directly(attack, view):

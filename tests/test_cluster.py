@@ -152,7 +152,7 @@ def test_a_lost_node_changes_nothing_on_the_board(cluster, s3, tmp_path, digits)
     assert not Path("arena-out/store").exists()
     played = last_played("arena-out")
     records = [
-        played.output.results.receipt(key) for m in played.roster.matches for key in m.stages
+        played.output.results.stage_result(key) for m in played.roster.matches for key in m.stages
     ]
     assert {record.machine["gpus"] for record in records} == {"46"[1 - lost]}
     assert "hush" not in Path("arena-out/report.html").read_text()

@@ -121,9 +121,9 @@ def test_a_hinge_that_is_never_reached_is_logged_and_does_nothing(arena):
 
 def test_nopeek_lowers_the_correlation(arena):
     def correlation(alpha):
-        release, bench = last_release(arena, f"nopeek(alpha={alpha})", training__epochs=8)
-        sent = bench.tensors(release)["activations"]
-        return distance_correlation(release.victims(bench).floats(), sent)
+        release, inputs = last_release(arena, f"nopeek(alpha={alpha})", training__epochs=8)
+        sent = inputs.tensors(release)["activations"]
+        return distance_correlation(release.victims(inputs).floats(), sent)
 
     assert correlation(20) < correlation(0) - 0.02
 
@@ -183,10 +183,10 @@ def test_bido_taps_the_five_stages_of_vgg16():
 def test_bido_lowers_the_dependence_on_the_image(arena, measure, weight):
     def dependence(image_weight):
         spec = f"bido(measure={measure}, image_weight={image_weight}, label_weight=0)"
-        release, bench = last_release(
+        release, inputs = last_release(
             arena, spec, data__limit=500, training__epochs=10, training__batch_size=32
         )
-        model, x = release.victim(bench).model, bench.images("private").floats()[:32]
+        model, x = release.victim(inputs).model, inputs.images("private").floats()[:32]
         hidden = model.server(model.client(x)).detach()
         return getattr(bido, measure)(bido.gaussian_kernel(x), bido.gaussian_kernel(hidden))
 
@@ -202,9 +202,9 @@ def test_tl_dmi_keeps_private_data_out_of_the_frozen_blocks(arena):
 
 
 def test_shredders_noise_is_larger_than_laplace_noise_could_be(arena):
-    release, bench = last_release(arena, "none", training__epochs=10, model__width=0.5)
-    data = bench.images("private")
-    model, x = release.victim(bench).model, data.floats()
+    release, inputs = last_release(arena, "none", training__epochs=10, model__width=0.5)
+    data = inputs.images("private")
+    model, x = release.victim(inputs).model, data.floats()
     usual = Images(data.pixels, model(x).argmax(1))
     shredded = equip(model, [(Shredder(0.05, steps=150), None)], data, 5)
     first, second = (shredded.send(x) - model.client(x) for _ in range(2))

@@ -7,11 +7,11 @@ import torch
 
 from arena import Context
 from arena.engine.protocol.loading import load_protocol
-from arena.engine.stages.stage import Workbench
+from arena.engine.stages.stage import StageInputs
 from arena.seeding import stream
 from arena.store.codec import pack
 from fake_device import ELSEWHERE, FakeDevice
-from support import last_lineup, write_plugin
+from support import last_planned_group, write_plugin
 
 SMOKE = load_protocol("smoke")
 pytestmark = pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
@@ -24,9 +24,9 @@ def fused_anywhere(monkeypatch):
 
 
 def rerun_elsewhere(tournament, stage):
-    splits, results = tournament.plan.setting.splits, tournament.output.results
+    splits, results = tournament.plan.resolved.splits, tournament.output.results
     with FakeDevice() as device, stream(stage.seed, stage.name):
-        values, tensors = stage.run(Workbench(splits, results, Context(ELSEWHERE)))
+        values, tensors = stage.run(StageInputs(splits, results, Context(ELSEWHERE)))
         pack(tensors)
     return values, device.syncs
 
@@ -36,7 +36,7 @@ def test_a_tensor_left_on_the_cpu_is_caught(arena):
     tournament = arena.prepare(["hers"], plugins=[plugin])
     assert tournament.play(serial=True).failed == 0
     with pytest.raises(RuntimeError, match="two devices"):
-        rerun_elsewhere(tournament, last_lineup(tournament).release)
+        rerun_elsewhere(tournament, last_planned_group(tournament).release)
 
 
 @pytest.mark.slow
@@ -50,13 +50,13 @@ def test_every_stage_runs_on_another_device(arena, defenses, attacks):
     tournament.play(serial=True)
     for key, stage in tournament.plan.stages.items():
         values = rerun_elsewhere(tournament, stage)[0]
-        assert vars(values).keys() == tournament.output.results.receipt(key).values.keys()
+        assert vars(values).keys() == tournament.output.results.stage_result(key).values.keys()
 
 
 def test_a_training_step_never_waits_for_the_device(arena):
     def syncs(batch_size):
         defense = "nopeek+mid+label_smoothing+attacker_aware+laplace(in_training=true)"
         tournament = arena.prepare([defense], training__batch_size=batch_size)
-        return rerun_elsewhere(tournament, last_lineup(tournament).release.train)[1]
+        return rerun_elsewhere(tournament, last_planned_group(tournament).release.train)[1]
 
     assert syncs(8) == syncs(32) > 0

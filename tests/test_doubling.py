@@ -65,11 +65,13 @@ def test_the_leader_doubles_until_it_gains_under_three_per_cent(arena, capsys):
     table = board_table(boards_of(summary.played)[0])
     assert {"Budget", "Last gain"} <= set(table.headings)
     cache = summary.played.output.results
-    receipts = [cache.receipt(key) for key in own["Fading(floor=1.4)"].attack_stages]
-    rungs = [receipt for receipt in receipts if not receipt.label.startswith("score")]
-    assert len(rungs) == 6
-    assert own["Fading(floor=1.4)"].seconds == pytest.approx(sum(rung.seconds for rung in rungs))
-    assert rungs[0].curves["step"] == list(range(32))
+    stage_results = [cache.stage_result(key) for key in own["Fading(floor=1.4)"].attack_stages]
+    levels = [
+        stage_result for stage_result in stage_results if not stage_result.label.startswith("score")
+    ]
+    assert len(levels) == 6
+    assert own["Fading(floor=1.4)"].seconds == pytest.approx(sum(level.seconds for level in levels))
+    assert levels[0].curves["step"] == list(range(32))
     # On the undefended model neither gains, so each doubles once: 32 + 1 + 2 + 2 steps in all.
     assert capsys.readouterr().err.count("stepped") == 37
 
@@ -133,8 +135,8 @@ def test_only_held_out_images_decide_and_the_attack_never_has_them(arena, monkey
     tournament = arena.prepare([], [TwoFaced()], activations__doublings=5)
     row = rows(tournament.play(serial=True))["none"]
     assert (row["budget"], row["last_gain"]) == (2, 0)
-    assert row["mse"] > 0.5  # The second rung was no better for her, so the first stands.
-    auxiliary = tournament.plan.setting.splits["auxiliary"].floats()
+    assert row["mse"] > 0.5  # The second level was no better for her, so the first stands.
+    auxiliary = tournament.plan.resolved.splits["auxiliary"].floats()
     assert torch.equal(seen[0].auxiliary, auxiliary[4:])
     torch.testing.assert_close(seen[0].activations[12:], seen[0].client(auxiliary[:4]))
 

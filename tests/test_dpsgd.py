@@ -145,6 +145,6 @@ def test_without_opacus_it_is_refused_by_name_and_smoke_goes_on(arena, monkeypat
         arena.prepare(["dpsgd"])
     with pytest.raises(InputError, match="pip install opacus"):
         arena.prepare(None, skip_uninstalled=False)
-    playing = {contest.defense.label for contest in arena.prepare(None).plan.contests}
+    playing = {group.defense.label for group in arena.prepare(None).plan.groups}
     assert playing == {"none", *load_protocol("smoke").defenses} - {"dpsgd"}
     assert "Skipping dpsgd" in capsys.readouterr().err

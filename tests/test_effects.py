@@ -89,7 +89,7 @@ def test_an_attack_beats_the_controls_on_the_undefended_model(
 
 @SLOW
 def test_public_images_score_nothing_and_real_ones_score_like_the_evaluator(modest):
-    splits = modest.prepare([], ["gmi"], **MODEST).plan.setting.splits
+    splits = modest.prepare([], ["gmi"], **MODEST).plan.resolved.splits
     public, test = splits["public"], splits["test"]
 
     @dataclass

@@ -109,7 +109,7 @@ def test_python_gives_the_measured_model_and_every_seeds_images(arena):
     settings = {"training.epochs": 6, "data.limit": 500}
     choices = {"defenses": ["keyed", "laplace", Bytes()], "attacks": ["linear"], "data": arena.data}
     found = tournament("smoke", **choices, settings=settings, seeds=2, out=arena.out, serial=True)
-    test = Tournament("smoke", settings, Choices(**choices), arena.out).plan.setting.splits["test"]
+    test = Tournament("smoke", settings, Choices(**choices), arena.out).plan.resolved.splits["test"]
     matches, board = found.matches().set_index(["defense", "seed"]), found.board()
     for label, seed in (("keyed", 1), ("Bytes", 0), ("none", 1)):
         right = found.model(label, seed=seed)(test.floats()).argmax(1) == test.labels

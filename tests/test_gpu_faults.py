@@ -15,7 +15,7 @@ from arena.toolkit import Prior, search_points
 from arena.training.devices import is_out_of_memory
 from arena.training.federated import Federation
 from fake_device import ELSEWHERE, NO_MEMORY, FakeDevice, pretend_cuda
-from support import last_lineup, rows
+from support import last_planned_group, rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
 CPU = torch.device("cpu")
@@ -31,10 +31,10 @@ def gpu(monkeypatch):
 def test_a_stage_that_cannot_see_its_gpu_fails(arena, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     tournament = arena.prepare()
-    stage, results = last_lineup(tournament).release.train, tournament.output.results
-    failure = execute(stage, tournament.plan.setting.splits, results, Request(gpu=0.5))
+    stage, results = last_planned_group(tournament).release.train, tournament.output.results
+    failure = execute(stage, tournament.plan.resolved.splits, results, Request(gpu=0.5))
     assert "sees none" in failure and "resources.train.gpu=0" in failure
-    assert results.receipt(stage.key) is None
+    assert results.stage_result(stage.key) is None
 
 
 @dataclass

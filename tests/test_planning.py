@@ -9,13 +9,13 @@ import torch
 
 from arena import ActivationView, Attack, ClassView, LabelView, PriorView
 from arena.engine.runners.schedule import Schedule
-from arena.engine.stages.graph import Pairing
+from arena.engine.stages.graph import PlannedMatch
 from arena.engine.stages.release import Release
-from arena.engine.stages.stage import Stage, Verdict
+from arena.engine.stages.stage import MatchScores, Stage
 from arena.leaderboards.pages.report import Report
 from arena.leaderboards.tables.listing import board_table
 from arena.ranking.boards import boards_of
-from arena.store.sheets import Column, Note, Sheet
+from arena.store.tracks import Column, Note, TrackInfo
 from arena.tracks.catalogue import TRACKS, view_of
 from arena.tracks.track import Track
 from support import rows, untimed
@@ -37,7 +37,7 @@ class Peer(Attack):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Look(Stage):
-    name, kind, values_type = "Look", "attack", Verdict
+    name, kind, values_type = "Look", "attack", MatchScores
     release: Release
     attack: Attack
     images: int
@@ -48,10 +48,10 @@ class Look(Stage):
     def settings(self):
         return self.images
 
-    def run(self, bench):
-        view = BrightnessView(bench.tensors(self.release)["activations"][: self.images])
-        glow = self.attack.run(view, bench.ctx).item()
-        return Verdict(scores={"glow": glow, "looked_at": self.images, "dark": 0.0}), None
+    def run(self, inputs):
+        view = BrightnessView(inputs.tensors(self.release)["activations"][: self.images])
+        glow = self.attack.run(view, inputs.ctx).item()
+        return MatchScores(scores={"glow": glow, "looked_at": self.images, "dark": 0.0}), None
 
 
 class Toy(Track):
@@ -59,9 +59,9 @@ class Toy(Track):
 
     name, views = "toy", (BrightnessView,)
 
-    def sheet(self, setting):
+    def track_info(self, resolved):
         glow = Column(name="glow", heading="Glow", private="lower", digits=2, shown="always")
-        return Sheet(
+        return TrackInfo(
             name=self.name,
             title="How brightly the cut glows",
             columns=[glow, Column(name="looked_at", digits=0), Column(name="dark", digits=1)],
@@ -71,7 +71,7 @@ class Toy(Track):
             notes=[Note("Darkness scores {}.", ["dark"])],
         )
 
-    def pairings(self, graph, attacks):
+    def planned_matches(self, graph, attacks):
         for attack in attacks:
             for images in range(1, 7):
                 fields = {"release": graph.release(), "attack": attack.plugin, "images": images}
@@ -79,7 +79,7 @@ class Toy(Track):
                 found = graph.values([stage])
                 if not found or not found[0] or images * found[0].scores["glow"] > 1:
                     break
-            yield Pairing(attack=attack, stage=stage)
+            yield PlannedMatch(attack=attack, stage=stage)
 
 
 @pytest.fixture

@@ -138,7 +138,7 @@ def test_presets_and_defaults_keep_the_built_ins_whose_names_she_takes(capsys):
         smoke = resolve_variants(read_variants("smoke", {}), Choices(), None)
         plugins = [one.plugin for c in smoke for one in (c.defense, *c.attacks)]
         plugins += [one.plugin for one in (*attackers([]), *defenders([]))]
-        for protocol in (smoke[0].setting.protocol, read_variants("bare.toml", {})[0].protocol):
+        for protocol in (smoke[0].resolved.protocol, read_variants("bare.toml", {})[0].protocol):
             models = [protocol.model, protocol.classes.evaluator, *protocol.classes.extra_models]
             plugins += [lookup(Model, model.name)() for model in models]
             plugins.append(lookup(Dataset, protocol.data.name)())
@@ -355,6 +355,6 @@ def test_any_name_can_be_played(arena, name):
     plugin = write_plugin("hers.py", "return z", name=name)
     labels = {
         c.defense.label
-        for c in arena.prepare([name, f"{name}(strength=2)+topk"], plugins=[plugin]).plan.contests
+        for c in arena.prepare([name, f"{name}(strength=2)+topk"], plugins=[plugin]).plan.groups
     }
     assert labels == {"none", name, f"{name}(strength=2.0)+topk"}

@@ -33,7 +33,7 @@ def stand_ins(monkeypatch):
 def test_presets_resolve(preset, tmp_path):
     protocol = load_protocol(preset)
     graph = Arena(tmp_path, None, preset).prepare(None, None, data__size=8).plan
-    assert len(graph.pairings) >= (1 + len(protocol.defenses)) * len(protocol.attacks) > 0
+    assert len(graph.planned_matches) >= (1 + len(protocol.defenses)) * len(protocol.attacks) > 0
 
 
 @pytest.mark.slow

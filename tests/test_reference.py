@@ -16,8 +16,8 @@ from arena.engine.planning.board_ids import board_id
 from arena.engine.planning.resolution import Choices
 from arena.engine.protocol.loading import load_protocol
 from arena.engine.tournament import Tournament
-from arena.leaderboards.reference.ledger import ledger_called, ledgers
 from arena.leaderboards.reference.records import as_bytes, read_record
+from arena.leaderboards.reference.reference_board import reference_board_called, reference_boards
 from arena.leaderboards.reference.site import table_of
 from arena.plugins import registry
 from arena.plugins.entrants import resolve
@@ -29,7 +29,9 @@ from support import (
 )
 
 TUNED = "laplace(scale=tune)"
-OURS = pytest.mark.parametrize("ledger", ledgers(), ids=lambda ledger: ledger.name)
+OURS = pytest.mark.parametrize(
+    "reference_board", reference_boards(), ids=lambda reference_board: reference_board.name
+)
 SHARP = """
 from dataclasses import dataclass
 from arena import register
@@ -52,7 +54,7 @@ def play(*words, status=0):
 
 
 def board():
-    return ledger_called("tiny", "records").boards[0]
+    return reference_board_called("tiny", "records").boards[0]
 
 
 def rows():
@@ -180,7 +182,7 @@ def test_a_bypassed_entry_ties_with_no_defense_whichever_processor_played_it(tin
                 match["scores"]["aligned_mse"] *= 0.9
 
     def scores():
-        boards = ledger_called("tiny", "records").boards
+        boards = reference_board_called("tiny", "records").boards
         return [{row["defense"]: row["aligned_mse"] for row in one.rows} for one in boards]
 
     acted, _ = scores()
@@ -188,7 +190,7 @@ def test_a_bypassed_entry_ties_with_no_defense_whichever_processor_played_it(tin
     activations, watched = scores()
     assert activations["topk"] == pytest.approx(0.9 * acted["topk"])
     assert watched["topk"] == watched["none"]
-    notes = table_of(ledger_called("tiny", "records"), board()).notes
+    notes = table_of(reference_board_called("tiny", "records"), board()).notes
     assert any("2 kinds of processor" in note and "10%" in note for note in notes)
 
 
@@ -210,7 +212,7 @@ def test_a_new_attack_lowers_only_the_entries_that_it_met_and_is_credited(tiny, 
         "ranked",
         before["topk"]["aligned_mse"],
     )
-    table = table_of(ledger_called("tiny", "records"), board())
+    table = table_of(reference_board_called("tiny", "records"), board())
     holders = {cells[1]: cells[table.headings.index("Attack by")] for cells in table.cells}
     assert (holders["none"], holders["topk"]) == ("A challenger", "inversion-arena")
 
@@ -276,8 +278,10 @@ def test_the_site_says_what_was_not_played_and_its_links_lead_to_files(tiny):
     assert f"Not played on this track: {TUNED}, dropout." in page
     links = re.findall(r'href="(?!data:|#)([^"]+)"', page)
     assert len(links) > 6 and all(Path("site", link).is_file() for link in links)
-    ledger = ledger_called("tiny", "records")
-    pictured = sum(len(b.rows) + len(b.sheet.galleries[0].once) for b in ledger.boards)
+    reference_board = reference_board_called("tiny", "records")
+    pictured = sum(
+        len(b.rows) + len(b.track_info.galleries[0].once) for b in reference_board.boards
+    )
     assert page.count("data:image/png") == pictured
     order = ['class="finding"', "Plot: trade-off", '<table class="board"', "image/png", "@misc"]
     assert sorted(order, key=page.index) == order
@@ -316,26 +320,33 @@ def test_other_images_and_closed_boards_are_refused(tiny, capsys):
     assert "waits for a GPU" in capsys.readouterr().err
     Path("records/tiny/about.toml").write_text('title = "T"\nprotocol = "smoke"\ntolerence = 1')
     with pytest.raises(InputError, match="tolerence"):
-        ledgers("records")
+        reference_boards("records")
     with pytest.raises(InputError, match="holds no reference board"):
-        ledgers("nowhere")
+        reference_boards("nowhere")
 
 
 @OURS
-def test_our_records_are_of_todays_code_and_all_ranked(ledger):
+def test_our_records_are_of_todays_code_and_all_ranked(reference_board):
     """If this fails after an edit to a built-in, play its records again with --publish."""
-    protocol = load_protocol(ledger.protocol)
+    protocol = load_protocol(reference_board.protocol)
     listed = resolve(Defense, protocol.defenses, protocol.defaults)
     assert [entrant.label for entrant in listed] == protocol.defenses
     attacks = {attack.version for attack in resolve(Attack, protocol.attacks, protocol.defaults)}
-    for record in ledger.of_role("defense"):
+    for record in reference_board.of_role("defense"):
         assert {entry.version for entry in record.opponents} <= attacks
         if not record.source:
             (today,) = resolve(Defense, [record.entry.label], protocol.defaults)
             assert today.version == record.entry.version
-    assert all(row["rank"] for board in ledger.boards for row in board.rows)
-    assert all(as_bytes(record) == ledger.file(record.file) for record in ledger.records)
-    if not ledger.about.closed:
-        setting = Tournament(ledger.protocol, {}, Choices(defenses=[]), "out").plan.setting
-        assert board_id(setting) == ledger.info.id
-        assert {"accuracy", *(b.sheet.name for b in ledger.boards)} <= ledger.about.tolerance.keys()
+    assert all(row["rank"] for board in reference_board.boards for row in board.rows)
+    assert all(
+        as_bytes(record) == reference_board.file(record.file) for record in reference_board.records
+    )
+    if not reference_board.about.closed:
+        resolved = Tournament(
+            reference_board.protocol, {}, Choices(defenses=[]), "out"
+        ).plan.resolved
+        assert board_id(resolved) == reference_board.info.id
+        assert {
+            "accuracy",
+            *(b.track_info.name for b in reference_board.boards),
+        } <= reference_board.about.tolerance.keys()

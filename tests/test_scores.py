@@ -12,7 +12,7 @@ from arena.scoring.answers import still_improving
 from arena.scoring.classes import frechet_distance, knn_distance
 from arena.scoring.pixels import mse, psnr, ssim
 from arena.scoring.reconstructions import control_scores, measure
-from arena.tracks.activations.sheet import BUILT_IN
+from arena.tracks.activations.track_info import BUILT_IN
 
 PLAIN = {name: BUILT_IN[name] for name in ("mse", "ssim", "psnr")}
 

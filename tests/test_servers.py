@@ -12,12 +12,12 @@ from arena import Attack, Defense, Forger, ForgeView, InputError, Turn, Watcher,
 from arena.attacks.fora import mmd
 from arena.cli.main import main
 from arena.defenses.splitout import outlier_factor
-from arena.engine.stages.stage import Workbench
+from arena.engine.stages.stage import StageInputs
 from arena.leaderboards.pages.report import Report
 from arena.leaderboards.tables.wording import notes
 from arena.ranking.boards import boards_of
 from arena.toolkit.stand_in import as_positives
-from support import last_lineup, matches_of, rows, trained
+from support import last_planned_group, matches_of, rows, trained
 
 SEEN = {}
 DIGITS = {"data__validation": 0, "data__size": 16, "activations__images": 64}
@@ -73,20 +73,20 @@ class Nervous(Defense):
 def test_a_watcher_leaves_the_model_bit_for_bit_and_has_none_of_its_weights(arena, defense):
     tournament = arena.prepare([defense], [Meddler()], training__augment=["crop"])
     assert tournament.play(serial=True).failed == 0
-    lineup = last_lineup(tournament)
-    bench = Workbench(tournament.plan.setting.splits, tournament.output.results)
-    lineup.pairings[0].stage.attempt.run(bench)
-    honest = bench.tensors(lineup.release)["activations"]
+    planned_group = last_planned_group(tournament)
+    inputs = StageInputs(tournament.plan.resolved.splits, tournament.output.results)
+    planned_group.planned_matches[0].stage.attempt.run(inputs)
+    honest = inputs.tensors(planned_group.release)["activations"]
     assert torch.equal(SEEN["activations"], honest)
-    model = lineup.release.victim(bench).model
+    model = planned_group.release.victim(inputs).model
     assert torch.equal(SEEN["logits"], model.finish(honest)[1])
-    first = lineup.release.train.blueprint.build(
-        lineup.release.parts, bench.images("test"), 5, "cpu"
+    first = planned_group.release.train.blueprint.build(
+        planned_group.release.parts, inputs.images("test"), 5, "cpu"
     )
     for real in (model, first[0]):
         assert not torch.allclose(SEEN["clone"][0], next(real.client.parameters()), atol=0.05)
     assert SEEN["turns"] == 8
-    held = bench.tensors(lineup.pairings[0].stage.attempt)
+    held = inputs.tensors(planned_group.planned_matches[0].stage.attempt)
     assert (set(held), held["loops"]) == ({"reconstructions", "rehearsed", "loops"}, {})
 
 
@@ -121,9 +121,9 @@ def test_the_client_descends_exactly_what_the_forger_returns(arena):
 
     one_step = {"epochs": 1, "clients": 1, "batch_size": 999, "weight_decay": 0.0, "lr": 0.5}
     tournament = arena.prepare([OneWeight()], [Constant(), Constant(0.01)], training=one_step)
-    splits = tournament.plan.setting.splits
-    for pairing in last_lineup(tournament).pairings:
-        pairing.stage.attempt.run(Workbench(splits, tournament.output.results))
+    splits = tournament.plan.resolved.splits
+    for planned_match in last_planned_group(tournament).planned_matches:
+        planned_match.stage.attempt.run(StageInputs(splits, tournament.output.results))
     assert SEEN[0.0].unique().tolist() == [0]
     assert SEEN[0.01].unique().tolist() == pytest.approx([-0.5 * 0.01 * len(splits["private"])])
 
@@ -162,7 +162,8 @@ def test_an_alarm_stops_the_training_and_a_false_one_has_its_price(arena, capsys
     assert board["Nervous"]["accuracy"] == board["none"]["accuracy"]
     stopped = next(m for m in matches_of(summary) if m.defense == "Nervous(always=true)")
     assert (
-        len(summary.played.output.results.receipt(stopped.stages[1]).values["curves"]["loss"]) == 2
+        len(summary.played.output.results.stage_result(stopped.stages[1]).values["curves"]["loss"])
+        == 2
     )
     boards = boards_of(summary.played)
     assert any("accuracy means little" in note for note in notes(boards[-1]))

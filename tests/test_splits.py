@@ -34,13 +34,13 @@ def test_no_image_is_lost_and_duplicates_never_straddle_roles(repeats, own_test,
 
 
 def test_two_empty_folders_get_the_same_class_disjoint_splits(arena, tmp_path):
-    first = arena.prepare().plan.setting.splits
+    first = arena.prepare().plan.resolved.splits
     arena.out = tmp_path / "other"
     torch.manual_seed(99)
-    assert arena.prepare().plan.setting.splits.fingerprint == first.fingerprint
+    assert arena.prepare().plan.resolved.splits.fingerprint == first.fingerprint
     everything = Images(arena.data["images"], arena.data["labels"])
     digit = dict(zip(image_hashes(everything), everything.labels.tolist(), strict=True))
-    splits = arena.prepare(data__size=None).plan.setting.splits
+    splits = arena.prepare(data__size=None).plan.resolved.splits
     roles = ("private", "auxiliary", "test", "source", "evaluator", "public")
     seen = {role: {digit[h] for h in image_hashes(splits[role])} for role in roles}
     assert seen.pop("public") == {5, 6, 7, 8, 9}

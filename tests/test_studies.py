@@ -201,7 +201,7 @@ def test_filters_and_columns_cut_every_format_and_an_ablation_gets_its_switches(
 
 def test_few_images_get_more_epochs_unless_she_has_chosen_them(arena):
     def epochs(**settings):
-        return arena.prepare(**settings).plan.setting.protocol.training.epochs
+        return arena.prepare(**settings).plan.resolved.protocol.training.epochs
 
     arena.protocol = "quickstart"  # 200 private images make 8 steps to an epoch.
     assert (epochs(), epochs(training__epochs=3)) == (48, 3)

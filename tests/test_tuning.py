@@ -17,8 +17,8 @@ from arena.plugins.ranges import Range, declared
 from arena.plugins.registry import built_in
 from arena.ranking.boards import boards_of
 from arena.store.records import Search
-from arena.tracks.activations.tryout import Tryout
-from arena.tracks.track import Tried
+from arena.tracks.activations.tuning_trial import TuningTrial
+from arena.tracks.track import TrialScores
 from support import SilentPublisher, info, match, matches_of, ranked, rows
 
 
@@ -41,15 +41,15 @@ class Dial(Defense):
 
 @pytest.fixture
 def dial(monkeypatch):
-    """Tryouts whose figures follow from the setting, so that the right choice is known."""
+    """Trials whose figures follow from the setting, so that the right choice is known."""
 
-    def run(tryout, bench):
-        (part,) = tryout.release.parts or [Dial(a=0)]
+    def run(tuning_trial, inputs):
+        (part,) = tuning_trial.release.parts or [Dial(a=0)]
         lost = part.a * part.b * part.notch / part.ease
-        return Tried(0.9 - lost / 100, part.a * part.notch / part.ease), None
+        return TrialScores(0.9 - lost / 100, part.a * part.notch / part.ease), None
 
     register("dial")(Dial)
-    monkeypatch.setattr(Tryout, "run", run)
+    monkeypatch.setattr(TuningTrial, "run", run)
 
 
 def tuned(arena, spec, **settings):
@@ -158,7 +158,7 @@ def test_no_choice_rests_on_the_test_images_or_the_scored_ones(arena, tmp_path):
         arena.out = tmp_path / str(spoil)
         settings = {"training__epochs": 6, "data__validation": 0.15, "accuracy_budget": 10}
         tournament = arena.prepare(["laplace(scale=tune)"], **settings)
-        test = tournament.plan.setting.splits["test"]
+        test = tournament.plan.resolved.splits["test"]
         if spoil:
             test.labels.copy_(test.labels.flip(0))
         summary = tournament.play(serial=True)
@@ -183,10 +183,12 @@ def test_no_choice_rests_on_the_test_images_or_the_scored_ones(arena, tmp_path):
 
 
 def test_a_strength_that_shapes_training_needs_about_six_trainings(arena, monkeypatch):
-    def run(tryout, bench):
-        return Tried(0.9 - sum(part.alpha for part in tryout.release.parts) / 100, 1.0), None
+    def run(tuning_trial, inputs):
+        return TrialScores(
+            0.9 - sum(part.alpha for part in tuning_trial.release.parts) / 100, 1.0
+        ), None
 
-    monkeypatch.setattr(Tryout, "run", run)
+    monkeypatch.setattr(TuningTrial, "run", run)
     tournament = arena.prepare(["nopeek(alpha=tune)"], training__epochs=1)
     row = rows(tournament.play(serial=True))["nopeek(alpha=tune)"]
     assert 2.6 < row["parameters"]["alpha"] <= 3
@@ -201,7 +203,9 @@ def test_tune_searches_every_listed_strength_and_names_what_has_none(dial, monke
     printed = capsys.readouterr()
     assert "at most" in printed.out
     assert "no `tunable` strength: plain" in printed.err
-    monkeypatch.setattr(Tryout, "run", lambda tryout, bench: (Tried(0.9, 1.0), None))
+    monkeypatch.setattr(
+        TuningTrial, "run", lambda tuning_trial, inputs: (TrialScores(0.9, 1.0), None)
+    )
     assert main([*run, "--serial"]) == 0
     assert set(results().board().defense) == {"none", "plain", "dial(a=tune, b=2.0)"}
 

@@ -15,8 +15,8 @@ from arena import (
     Preparation,
     audit,
 )
-from arena.engine.stages.stage import Workbench
-from support import last_lineup, last_release, matches_of, rows
+from arena.engine.stages.stage import StageInputs
+from support import last_planned_group, last_release, matches_of, rows
 
 
 @dataclass
@@ -57,14 +57,14 @@ class LazyOffset(Defense):
 def test_queries_pass_through_the_very_copy_whose_accuracy_is_shown(arena, defense):
     tournament = arena.prepare([defense()], ["brepmi"], training__epochs=6)
     board = rows(tournament.play(serial=True), "classes")
-    bench = Workbench(tournament.plan.setting.splits, tournament.output.results)
-    view, _ = tournament.plan.pairings[-1].stage.attempt.attackers_view(bench)
-    test = bench.images("test")
+    inputs = StageInputs(tournament.plan.resolved.splits, tournament.output.results)
+    view, _ = tournament.plan.planned_matches[-1].stage.attempt.attackers_view(inputs)
+    test = inputs.images("test")
     right = (view.classify(test.floats()) == test.labels).double().mean()
     assert right == board[defense.__name__]["accuracy"] < board["none"]["accuracy"]
-    release = last_lineup(tournament).release
-    again = release.victim(bench).send(release.victims(bench).floats())
-    torch.testing.assert_close(again, bench.tensors(release)["activations"])
+    release = last_planned_group(tournament).release
+    again = release.victim(inputs).send(release.victims(inputs).floats())
+    torch.testing.assert_close(again, inputs.tensors(release)["activations"])
     assert "bypassed" not in board[defense.__name__]["flags"]
 
 
@@ -98,9 +98,9 @@ def test_a_clone_has_the_defended_architecture_and_none_of_its_weights(arena, mo
 
     monkeypatch.setattr("arena.attacks.unsplit.UnSplit.run", spy)
     settings = {"training__lr": 1e-9}  # So that the initial weights would be recognised too.
-    release, bench = last_release(arena, "bottleneck", **settings)
+    release, inputs = last_release(arena, "bottleneck", **settings)
     assert arena.play(["bottleneck"], ["unsplit"], **settings).failed == 0
-    real = release.victim(bench).model.client.state_dict()
+    real = release.victim(inputs).model.client.state_dict()
     (clone,) = (c for c in (v.clone.state_dict() for v in seen) if c.keys() == real.keys())
     telling = [n for n in real if real[n].ndim > 1 or n.endswith("running_mean")]
     assert len(telling) == 7

@@ -11,7 +11,7 @@ from arena.errors import require
 from arena.plugins.entrants import Entrant, resolve
 from arena.plugins.registry import built_in_name
 from arena.store.records import UNDEFENDED
-from arena.tracks.activations.ladder import budget_of
+from arena.tracks.activations.doubling import budget_of
 from arena.tracks.catalogue import view_of
 
 DEFAULT_ATTACKS = ("linear", "refiner", "optimize", "l1")

@@ -13,8 +13,8 @@ from arena.attacks.optimize import Optimize
 from arena.attacks.refiner import Refiner
 from arena.auditing.cuts import Cut
 from arena.auditing.release import ANSWERS, GUIDE_IMAGES, MOST_DRAWS
-from arena.auditing.track import AuditSetting
-from arena.engine.planning.planner import Contest, Plan
+from arena.auditing.track import ResolvedAudit
+from arena.engine.planning.planner import MatchGroup, Plan
 from arena.engine.planning.searching import HALVINGS_WITHOUT_TRAINING
 from arena.notices import duration
 from arena.seeding import stream
@@ -62,15 +62,15 @@ def _pace(cut: Cut) -> _Pace:
     return _Pace(forward, gradient, training, server)
 
 
-def _attack_seconds(attack: Attack, setting: AuditSetting, pace: _Pace) -> float:
-    known = min(len(setting.splits["auxiliary"]), 512)
-    attacked = setting.protocol.activations.images + setting.held_out
+def _attack_seconds(attack: Attack, resolved: ResolvedAudit, pace: _Pace) -> float:
+    known = min(len(resolved.splits["auxiliary"]), 512)
+    attacked = resolved.protocol.activations.images + resolved.held_out
     # Encoding the attacker's images, and aligning the answers, which costs about as a decoder does.
     seconds = (known + attacked) * pace.forward + 8 * attacked * pace.decoder
     if isinstance(attack, Optimize):
         seconds += attack.steps * attacked * pace.both_ways
     elif isinstance(attack, Refiner):
-        batch = 2 if math.prod(setting.cut.probe.shape[2:]) > 96**2 else 8
+        batch = 2 if math.prod(resolved.cut.probe.shape[2:]) > 96**2 else 8
         per_image = pace.forward + attack.rounds * (pace.both_ways + pace.decoder / 2)
         seconds += (attack.steps * batch + attacked) * per_image + 256 * pace.forward
     elif isinstance(attack, TrainedInverter):
@@ -79,13 +79,14 @@ def _attack_seconds(attack: Attack, setting: AuditSetting, pace: _Pace) -> float
     return seconds
 
 
-def _contest_seconds(contest: Contest, pace: _Pace) -> float:
-    setting = contest.setting
-    assert isinstance(setting, AuditSetting)
-    seconds = sum(_attack_seconds(attack.plugin, setting, pace) for attack in contest.attacks)
-    if contest.defense.ranges:
-        answers = min(ANSWERS, MOST_DRAWS * len(setting.splits["auxiliary"]))
-        answers += sum(len(setting.splits.roles.get(role, ())) for role in ("private", "test"))
+def _contest_seconds(group: MatchGroup, pace: _Pace) -> float:
+    resolved = group.resolved
+    assert isinstance(resolved, ResolvedAudit)
+    seconds = sum(_attack_seconds(attack.plugin, resolved, pace) for attack in group.attacks)
+    seconds *= 2  # Unless a copy is exact, each budget is doubled at least once.
+    if group.defense.ranges:
+        answers = min(ANSWERS, MOST_DRAWS * len(resolved.splits["auxiliary"]))
+        answers += sum(len(resolved.splits.roles.get(role, ())) for role in ("private", "test"))
         each = answers * pace.server + 16 * pace.decoder
         seconds += (HALVINGS_WITHOUT_TRAINING + 1) * each + 2 * GUIDE_IMAGES * pace.forward
     return seconds
@@ -94,14 +95,14 @@ def _contest_seconds(contest: Contest, pace: _Pace) -> float:
 def forecast(plan: Plan) -> str:
     paces: dict[Cut, _Pace] = {}
     seconds = 0.0
-    for contest, lineup in plan.contests.items():
-        assert isinstance(contest.setting, AuditSetting)
-        if lineup.awaited:
-            if (cut := contest.setting.cut) not in paces:
+    for group, planned_group in plan.groups.items():
+        assert isinstance(group.resolved, ResolvedAudit)
+        if planned_group.awaited:
+            if (cut := group.resolved.cut) not in paces:
                 with stream("audit probe"):
                     paces[cut] = _pace(cut)
-            seconds += _contest_seconds(contest, paces[cut])
+            seconds += _contest_seconds(group, paces[cut])
     return (
         f"Expect about {duration(max(1.0, seconds))}: less if a cut is soon found exact or part is "
-        "cached, and more if a budget is doubled."
+        "cached, and more if a budget is doubled again."
     )

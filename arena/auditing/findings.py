@@ -21,8 +21,8 @@ from arena.auditing.grading import (
 )
 from arena.auditing.matches import matches_of
 from arena.auditing.severity import INCONCLUSIVE, Grade, detail_of
-from arena.auditing.track import AuditSetting
-from arena.engine.planning.planner import Contest, Plan
+from arena.auditing.track import ResolvedAudit
+from arena.engine.planning.planner import MatchGroup, Plan
 from arena.ranking.statistics import half_width
 from arena.store.records import Match
 
@@ -37,7 +37,7 @@ class Finding:
     """One defense at one cut."""
 
     plan: Plan
-    contests: Sequence[Contest]
+    groups: Sequence[MatchGroup]
     """One for each seed, in order."""
     matches: Sequence[Match]
     near_duplicates: Sequence[str]
@@ -50,13 +50,13 @@ class Finding:
         return max(by_seed([*self.matches, *self.borrowed]), key=grade)
 
     @property
-    def setting(self) -> AuditSetting:
-        setting = self.contests[self.worst[0].seed].setting
-        assert isinstance(setting, AuditSetting)
-        return setting
+    def resolved(self) -> ResolvedAudit:
+        resolved = self.groups[self.worst[0].seed].resolved
+        assert isinstance(resolved, ResolvedAudit)
+        return resolved
 
     def row(self) -> Row:
-        worst, cut, matches = self.worst, self.setting.cut, [*self.matches, *self.borrowed]
+        worst, cut, matches = self.worst, self.resolved.cut, [*self.matches, *self.borrowed]
         found, search, reasons = grade(worst), worst[0].search, self._doubts()
         figures = list(map(_figures, by_seed(matches)))
         values = {n: [seed[n] for seed in figures if seed[n] is not None] for n in figures[0]}
@@ -87,27 +87,27 @@ class Finding:
             "tuned_for_agreement": search and round(1 - search.budget / 100, 9),
             "near_duplicates": list(self.near_duplicates),
             "notes": list(cut.notes),
-            "seeds": len(self.contests),
+            "seeds": len(self.groups),
             **{f"{name}_ci": half_width(values[name]) for name in _WITH_INTERVAL},
         }
 
     def _doubts(self) -> list[str]:
         if (found := grade(self.worst)) is Grade.exact:
             return []
-        setting, cut = self.setting, self.setting.cut
-        attacks = {attack.label: attack.plugin for attack in self.contests[0].attacks}
-        private, auxiliary = (len(setting.splits[role]) for role in ("private", "auxiliary"))
+        resolved, cut = self.resolved, self.resolved.cut
+        attacks = {attack.label: attack.plugin for attack in self.groups[0].attacks}
+        private, auxiliary = (len(resolved.splits[role]) for role in ("private", "auxiliary"))
         of_attacks = doubts.of_attacks(self.matches, found, attacks, cut.has_gradient)
-        of_images = doubts.of_images(private, auxiliary, setting.protocol.activations.images)
+        of_images = doubts.of_images(private, auxiliary, resolved.protocol.activations.images)
         return _once([*of_attacks, *of_images, *cut.doubts])
 
 
 def findings_of(plan: Plan, near_duplicates: Sequence[str]) -> list[Finding]:
-    by_cut: dict[str, dict[str, list[Contest]]] = {}
-    for contest in plan.contests:
-        assert isinstance(contest.setting, AuditSetting)
-        by_defense = by_cut.setdefault(contest.setting.cut.name, {})
-        by_defense.setdefault(contest.defense.version, []).append(contest)
+    by_cut: dict[str, dict[str, list[MatchGroup]]] = {}
+    for group in plan.groups:
+        assert isinstance(group.resolved, ResolvedAudit)
+        by_defense = by_cut.setdefault(group.resolved.cut.name, {})
+        by_defense.setdefault(group.defense.version, []).append(group)
     findings = []
     for by_defense in by_cut.values():
         undefended, *others = (

@@ -12,7 +12,7 @@ from torch import Tensor
 from arena.api.score import Score
 from arena.scores.aligned_mse import AlignedMse
 from arena.scoring.alignment import align
-from arena.tracks.activations.sheet import BUILT_IN
+from arena.tracks.activations.track_info import BUILT_IN
 
 # Shapes from about a twelfth of the image's side down to a forty-eighth.
 _COARSE, _FINE = 12, 48

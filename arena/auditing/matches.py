@@ -6,47 +6,49 @@ from dataclasses import replace
 from arena.auditing.grading import CONTROL, INFER, LINK, REBUILD, found_by
 from arena.auditing.questions import Infer, Link
 from arena.auditing.release import Utility
-from arena.engine.planning.planner import Contest, Plan
-from arena.engine.stages.graph import Pairing
+from arena.engine.planning.planner import MatchGroup, Plan
+from arena.engine.stages.graph import PlannedMatch
 from arena.engine.stages.stage import AnyStage
 from arena.store.records import Match
 
 _QUESTIONS: dict[type, str] = {Link: LINK, Infer: INFER}
 
 
-def matches_of(contest: Contest, plan: Plan) -> Iterator[Match]:
+def matches_of(group: MatchGroup, plan: Plan) -> Iterator[Match]:
     """If nothing was sent, one failed match stands for all, and names what failed as its attack."""
-    lineup, errors = plan.contests[contest], plan.errors
-    release: AnyStage = lineup.release
+    planned_group, errors = plan.groups[group], plan.errors
+    release: AnyStage = planned_group.release
     failed = Match(
         track="",
-        defense=contest.defense.label,
+        defense=group.defense.label,
         attack="The defense",
-        seed=contest.seed,
+        seed=group.seed,
         status="failed",
-        search=lineup.search,
+        search=planned_group.search,
     )
-    if lineup.refusal or lineup.is_provisional:
-        tried = filter(None, (errors.get(stage.key) for stage in lineup.tryouts))
-        yield replace(failed, error=lineup.refusal or next(tried, "It has no setting"))
+    if planned_group.refusal or planned_group.is_provisional:
+        tried = filter(None, (errors.get(stage.key) for stage in planned_group.tuning_trials))
+        yield replace(failed, error=planned_group.refusal or next(tried, "It has no setting"))
     elif error := errors[release.key]:
         yield replace(failed, attack=failed.attack if release.plugins else "The model", error=error)
     else:
         failed = replace(failed, scores=vars(release.stored_values(plan.cache) or Utility()))
-        for pairing in lineup.pairings:
-            yield from _played(pairing, failed, plan)
+        for planned_match in planned_group.planned_matches:
+            yield from _played(planned_match, failed, plan)
 
 
-def _played(pairing: Pairing, failed: Match, plan: Plan) -> Iterator[Match]:
-    question, done = _QUESTIONS.get(type(pairing.stage), REBUILD), []
-    failed = replace(failed, track=question, attack=pairing.attack.label, effort=pairing.effort)
-    for stage in dict.fromkeys([pairing.stage, *pairing.tried]):
+def _played(planned_match: PlannedMatch, failed: Match, plan: Plan) -> Iterator[Match]:
+    question, done = _QUESTIONS.get(type(planned_match.stage), REBUILD), []
+    failed = replace(
+        failed, track=question, attack=planned_match.attack.label, effort=planned_match.effort
+    )
+    for stage in dict.fromkeys([planned_match.stage, *planned_match.tried]):
         error = plan.errors[stage.key]
         if error is None and (found := stage.stored_values(plan.cache)):
-            scores, flags = failed.scores | found.scores, [*found.flags, *pairing.flags]
-            flags = pairing.effort.settle(flags) if pairing.effort else flags
+            scores, flags = failed.scores | found.scores, [*found.flags, *planned_match.flags]
+            flags = planned_match.effort.settle(flags) if planned_match.effort else flags
             done += [replace(failed, status="done", scores=scores, flags=flags, stages=[stage.key])]
-        elif CONTROL not in pairing.flags:
+        elif CONTROL not in planned_match.flags:
             yield replace(failed, error=error or "Its result is damaged; run again")
     if done:  # Held-out images choose among budgets, but the highest grade of any budget stands.
         yield max(done, key=found_by)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from arena.auditing.cuts import Half
 from arena.auditing.release import GivenRelease
-from arena.engine.stages.stage import Stage, Workbench
+from arena.engine.stages.stage import Stage, StageInputs
 from arena.seeding import stream
 from arena.training.deployment import Sender
 
@@ -28,14 +28,14 @@ class SwapImages(Stage[Reads, None]):
     values_type = Reads
     release: GivenRelease
 
-    def run(self, bench: Workbench) -> tuple[Reads, None]:
-        x = bench.images("private")[:_IMAGES].floats()
+    def run(self, inputs: StageInputs) -> tuple[Reads, None]:
+        x = inputs.images("private")[:_IMAGES].floats()
         with torch.no_grad():
             z = self.release.cut.client(x)
 
         def sent(images: Tensor) -> Tensor:
             # A new copy each time also resets a generator or a counter of the defense's own.
-            parts = self.release.victim(bench).send.parts
+            parts = self.release.victim(inputs).send.parts
             with torch.no_grad(), stream("swap images"):
                 return Sender(Half(lambda _: z), parts).message(images)
 

@@ -16,7 +16,7 @@ from arena.api.defense import overrides
 from arena.api.images import Images
 from arena.auditing.release import GivenRelease
 from arena.data.splits import Splits
-from arena.engine.stages.stage import Stage, Verdict, Workbench
+from arena.engine.stages.stage import MatchScores, Stage, StageInputs
 from arena.errors import StageError, location
 from arena.seeding import stream
 from arena.training.deployment import Sender, Wire
@@ -65,28 +65,28 @@ def _by_luck(guesses: Tensor, truth: Tensor) -> float:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Question(Stage[Verdict, None]):
+class Question(Stage[MatchScores, None]):
     """Its scores are the `rate` of right answers, `chance`, and the odds of that by `luck`."""
 
     kind = "attack"
-    values_type = Verdict
+    values_type = MatchScores
     release: GivenRelease
     attack: Attack
 
-    def ask(self, bench: Workbench, sent: Tensor, encode: Sender) -> dict[str, Any]:
+    def ask(self, inputs: StageInputs, sent: Tensor, encode: Sender) -> dict[str, Any]:
         raise NotImplementedError
 
-    def run(self, bench: Workbench) -> tuple[Verdict, None]:
+    def run(self, inputs: StageInputs) -> tuple[MatchScores, None]:
         answers = []
-        for number, (sent, encode, flags) in enumerate(self._channels(bench)):
-            begin_attempt(bench.ctx, str(number), {})
-            answers.append(Verdict(scores=self.ask(bench, sent, encode), flags=flags))
+        for number, (sent, encode, flags) in enumerate(self._channels(inputs)):
+            begin_attempt(inputs.ctx, str(number), {})
+            answers.append(MatchScores(scores=self.ask(inputs, sent, encode), flags=flags))
         return max(answers, key=lambda one: one.scores["rate"] - one.scores["chance"]), None
 
-    def _channels(self, bench: Workbench) -> Iterator[tuple[Tensor, Sender, list[str]]]:
+    def _channels(self, inputs: StageInputs) -> Iterator[tuple[Tensor, Sender, list[str]]]:
         """As in a reconstruction, neither a fixed secret nor packing may pass for privacy."""
-        originals, victim = bench.images("private").floats(), self.release.victim(bench).send
-        own = self.release.deploy(bench, bench.images("auxiliary"), fresh=True).send
+        originals, victim = inputs.images("private").floats(), self.release.victim(inputs).send
+        own = self.release.deploy(inputs, inputs.images("auxiliary"), fresh=True).send
         forms = [(victim, own)]
         if any(overrides(part, "server_restore") for part in own.parts):
             forms.append((Wire(victim), Wire(own)))
@@ -96,15 +96,15 @@ class Question(Stage[Verdict, None]):
             if self.release.parts and not could_have_sent(ours, sent, originals):
                 yield sent["activations"], theirs, ["secret"]
 
-    def answer(self, bench: Workbench, view: object, shape: tuple[int, int]) -> Tensor:
-        found = copy.deepcopy(self.attack).run(view, bench.ctx)
+    def answer(self, inputs: StageInputs, view: object, shape: tuple[int, int]) -> Tensor:
+        found = copy.deepcopy(self.attack).run(view, inputs.ctx)
         blame = f"{location(self.attack.run)}: run() returned"
         if not isinstance(found, Tensor) or found.shape != shape:
             what = tuple(found.shape) if isinstance(found, Tensor) else type(found).__name__
             raise StageError(f"{blame} {what}; expected a tensor of shape {shape}")
         if not found.isfinite().all():
             raise StageError(f"{blame} NaN or infinity")
-        return found.detach().to(bench.ctx.device)
+        return found.detach().to(inputs.ctx.device)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -116,8 +116,8 @@ class Link(Question):
     def settings(self) -> Any:
         return self.by
 
-    def ask(self, bench: Workbench, sent: Tensor, encode: Sender) -> dict[str, Any]:
-        private, auxiliary = bench.images("private"), bench.images("auxiliary")
+    def ask(self, inputs: StageInputs, sent: Tensor, encode: Sender) -> dict[str, Any]:
+        private, auxiliary = inputs.images("private"), inputs.images("auxiliary")
         with stream(self.seed, "gallery"):  # The same for every cut and defense.
             if self.by == "copy":
                 gallery = altered(private.floats())
@@ -136,7 +136,7 @@ class Link(Question):
             encode=encode,
             client=encode.client,
         )
-        picks = names[order][self.answer(bench, view, (len(sent), len(gallery))).argmax(1)]
+        picks = names[order][self.answer(inputs, view, (len(sent), len(gallery))).argmax(1)]
         return {
             "rate": (picks == truth).double().mean().item(),
             "chance": 1 / len(gallery),
@@ -150,10 +150,10 @@ class Link(Question):
 class Infer(Question):
     name = "Infer"
 
-    def ask(self, bench: Workbench, sent: Tensor, encode: Sender) -> dict[str, Any]:
+    def ask(self, inputs: StageInputs, sent: Tensor, encode: Sender) -> dict[str, Any]:
         """Report the question whose answers beat its majority guess by the most."""
-        auxiliary, classes = bench.images("auxiliary"), bench.splits.classes()
-        truths = questions_of(bench.images("private"), classes)
+        auxiliary, classes = inputs.images("auxiliary"), inputs.splits.classes()
+        truths = questions_of(inputs.images("private"), classes)
         view = AttributeView(
             activations=sent.clone(),
             auxiliary=auxiliary.floats(),
@@ -161,7 +161,7 @@ class Infer(Question):
             encode=encode,
             client=encode.client,
         )
-        guesses = self.answer(bench, view, (len(sent), len(truths)))
+        guesses = self.answer(inputs, view, (len(sent), len(truths)))
         found: list[dict[str, Any]] = [
             {
                 "rate": (guess == truth).double().mean().item(),

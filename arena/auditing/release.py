@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from arena.api.images import Images
 from arena.auditing.cuts import Cut, Half
 from arena.engine.stages.release import Sending, TuningImages
-from arena.engine.stages.stage import Workbench
+from arena.engine.stages.stage import StageInputs
 from arena.errors import Diverged
 from arena.seeding import stream
 from arena.training.deployment import Deployed, Sender, batch_size, equip
@@ -53,10 +53,10 @@ class GivenRelease(Sending[Utility, Intercepted]):
     def settings(self) -> Any:
         return [self.cut.fingerprint, self.victim_count, self.arranged and repr(self.cut.layout)]
 
-    def deploy(self, bench: Workbench, data: Images, fresh: bool) -> Deployed:
+    def deploy(self, inputs: StageInputs, data: Images, fresh: bool) -> Deployed:
         """Every copy is fresh, since no defense took part in training."""
         copies = [(copy.deepcopy(part), None) for part in self.parts]
-        deployed = equip(self.cut.halves, copies, data, bench.splits.classes())
+        deployed = equip(self.cut.halves, copies, data, inputs.splits.classes())
         if self.arranged and self.cut.layout:
             deployed.send = _Arranged(deployed.send, Half(self.cut.layout))
         return deployed
@@ -64,26 +64,26 @@ class GivenRelease(Sending[Utility, Intercepted]):
     def utility(self, victim: Deployed, data: Images) -> float:
         return self.agreement(victim, data) or 0.0
 
-    def tuning_images(self, bench: Workbench) -> TuningImages:
-        images = bench.splits["auxiliary"][:ANSWERS].to(bench.ctx.device)
+    def tuning_images(self, inputs: StageInputs) -> TuningImages:
+        images = inputs.splits["auxiliary"][:ANSWERS].to(inputs.ctx.device)
         count = min(GUIDE_VICTIMS, len(images) // 3)
         draws = min(MOST_DRAWS, math.ceil(ANSWERS / len(images))) if self.parts else 1
         return TuningImages(images, draws, images[:count], images[count:GUIDE_IMAGES])
 
     @torch.no_grad()
-    def warm_up(self, victim: Deployed, bench: Workbench) -> None:
-        victim.send(self.victims(bench)[:2].floats())
+    def warm_up(self, victim: Deployed, inputs: StageInputs) -> None:
+        victim.send(self.victims(inputs)[:2].floats())
 
-    def run(self, bench: Workbench) -> tuple[Utility, Intercepted]:
-        victim = self.victim(bench)
-        sent = intercept(victim.send, self.victims(bench).floats())
+    def run(self, inputs: StageInputs) -> tuple[Utility, Intercepted]:
+        victim = self.victim(inputs)
+        sent = intercept(victim.send, self.victims(inputs).floats())
         if not sent["activations"].isfinite().all():
             raise Diverged("What is sent is not finite")
-        others = bench.splits["auxiliary"][:ANSWERS].to(bench.ctx.device)
-        agreement = self.agreement(victim, bench.images("private"), others)
-        if not bench.splits.has("test"):
+        others = inputs.splits["auxiliary"][:ANSWERS].to(inputs.ctx.device)
+        agreement = self.agreement(victim, inputs.images("private"), others)
+        if not inputs.splits.has("test"):
             return Utility(agreement), sent
-        tested = bench.images("test")
+        tested = inputs.images("test")
         answers = torch.cat([defended for _, defended in self._answers(victim, tested)])
         return Utility(agreement, (answers.argmax(1) == tested.labels).double().mean().item()), sent
 

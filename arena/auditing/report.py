@@ -8,7 +8,7 @@ from arena.auditing.findings import Finding, Row
 from arena.auditing.grading import REBUILD, answers, best
 from arena.auditing.severity import Grade, detail_of, grade_of
 from arena.auditing.utility import MEANINGS as AGREEMENTS
-from arena.engine.stages.stage import Workbench
+from arena.engine.stages.stage import StageInputs
 from arena.leaderboards.pages.pictures import as_png
 from arena.leaderboards.pages.render import Page
 from arena.leaderboards.tables.wording import FLAGS, Table, number
@@ -16,19 +16,19 @@ from arena.notices import examples
 from arena.scoring.reconstructions import pictures
 from arena.store.folder import Files
 from arena.store.records import UNDEFENDED, Match
-from arena.store.sheets import Column
-from arena.tracks.activations import sheet
+from arena.store.tracks import Column
+from arena.tracks.activations import track_info
 from arena.tracks.activations.stages import Measure
 
 _COLUMNS = [
     Column(name="detail", heading="Detail", digits=2),
     Column(name="linkage", heading="Linked"),
     Column(name="attribute", heading="Inferred"),
-    *(sheet.column_of(name, sheet.BUILT_IN[name]) for name in ("mse", "ssim", "psnr")),
+    *(track_info.column_of(name, track_info.BUILT_IN[name]) for name in ("mse", "ssim", "psnr")),
     Column(name="accuracy", heading="Accuracy"),
     Column(name="agreement", heading="Agreement"),
 ]
-_FLAGS = FLAGS | sheet.FLAGS
+_FLAGS = FLAGS | track_info.FLAGS
 _FLAGS |= {
     "nothing_fits": "no setting that was tried keeps the agreement, so the mildest is shown",
     "all_fits": "even the strongest end of the range keeps the agreement; widen the range",
@@ -127,11 +127,14 @@ def _evidence(page: Page, finding: Finding) -> dict[str, Any]:
     attacks = [_scores(match, defense) for match in answers(finding.worst, REBUILD)]
     if (clearest := best(finding.worst, REBUILD)) is None:
         return {"attacks": attacks, "strips": None}
-    stage, bench = plan.stages[clearest.stages[0]], Workbench(finding.setting.splits, plan.cache)
+    stage, inputs = (
+        plan.stages[clearest.stages[0]],
+        StageInputs(finding.resolved.splits, plan.cache),
+    )
     assert isinstance(stage, Measure)
     # As the attacker has them: aligning would lend them the originals' colours.
-    found = bench.tensors(stage.attempt)["reconstructions"].cpu()
-    shown = pictures(found, stage.attempt.release.victims(bench).floats())
+    found = inputs.tensors(stage.attempt)["reconstructions"].cpu()
+    shown = pictures(found, stage.attempt.release.victims(inputs).floats())
     most = 6 if found.shape[-1] > 96 else None
 
     def strip(prefix: str) -> str:

@@ -13,11 +13,11 @@ from arena.api.attack import Attack
 from arena.api.defense import Defense
 from arena.auditing import entrants, report
 from arena.auditing.accuracy import known_classes, with_answers
-from arena.auditing.contests import contests_of, protocol_of
 from arena.auditing.cuts import Cut, cut_at
 from arena.auditing.estimate import forecast
 from arena.auditing.findings import Row, findings_of
 from arena.auditing.framing import framed
+from arena.auditing.groups import groups_of, protocol_of
 from arena.auditing.loading import frozen_copy, subject_of
 from arena.auditing.roles import named_duplicates, splits_of
 from arena.auditing.sight import entering, require_sight
@@ -128,12 +128,12 @@ def rows_and_page(
         for remark in dict.fromkeys([subtitle, *warnings, *notes]):
             notice(remark)
         attackers = attackers if attacks else entrants.attackers([], private.pixels[0, 0].numel())
-        contests = [
-            contest
+        groups = [
+            group
             for one, own in prepared
-            for contest in contests_of(protocol, [one], own, defenders, attackers, bool(attacks))
+            for group in groups_of(protocol, [one], own, defenders, attackers, bool(attacks))
         ]
-        plan = Plan(contests, output.results)
+        plan = Plan(groups, output.results)
         _play(plan, output)
     findings = findings_of(plan, pairs)
     rows = [finding.row() for finding in findings]

@@ -17,15 +17,15 @@ from arena.auditing.message_only import SwapImages
 from arena.auditing.questions import Infer, Link, labels_name_people, questions_of
 from arena.auditing.release import GivenRelease
 from arena.auditing.severity import Grade, beats_luck, grade_of, recovers_control
-from arena.engine.stages.graph import Graph, Pairing, Setting
+from arena.engine.stages.graph import Graph, PlannedMatch, ResolvedProtocol
 from arena.engine.stages.release import Release
 from arena.plugins.entrants import Entrant, resolve
 from arena.store.records import UNDEFENDED
-from arena.store.sheets import Sheet
-from arena.tracks.activations import sheet
-from arena.tracks.activations.ladder import Ladder, climb, ladder_of
+from arena.store.tracks import TrackInfo
+from arena.tracks.activations import track_info
+from arena.tracks.activations.doubling import Doubling, double_budgets, doubling_of
 from arena.tracks.activations.stages import Guess, Measure
-from arena.tracks.activations.tryout import Tryout
+from arena.tracks.activations.tuning_trial import TuningTrial
 from arena.tracks.catalogue import view_of
 from arena.tracks.track import Track
 
@@ -35,7 +35,7 @@ DOUBLINGS, DOUBLINGS_OF_DEFAULTS = 2, 4
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class AuditSetting(Setting):
+class ResolvedAudit(ResolvedProtocol):
     """One cut, with one seed's division of the images."""
 
     cut: Cut
@@ -52,7 +52,7 @@ class AuditSetting(Setting):
 
 
 class AuditGraph(Graph):
-    setting: AuditSetting
+    resolved: ResolvedAudit
 
     @cached_property
     def phases(self) -> list[Phase]:
@@ -62,10 +62,10 @@ class AuditGraph(Graph):
         return self.add(
             GivenRelease,
             f"release {self.defense.label}",
-            cut=self.setting.cut,
+            cut=self.resolved.cut,
             parts=[part for part in parts(self.defense.plugin) if overrides(part, "release")],
-            victim_count=self.setting.protocol.activations.images,
-            arranged=arranged and self.setting.cut.layout is not None,
+            victim_count=self.resolved.protocol.activations.images,
+            arranged=arranged and self.resolved.cut.layout is not None,
         )
 
     def release(self, epoch: int | None = None) -> Release:
@@ -76,45 +76,49 @@ class AuditGraph(Graph):
         return self.given(arranged=type(attack).__module__.startswith("arena."))
 
     def of_control(self) -> "AuditGraph":
-        control = self.setting.control
-        setting = replace(self.setting, cut=control, variant=f"at {control.name}")
-        return replace(self, setting=setting, defense=resolve(Defense, [UNDEFENDED], {})[0])
+        control = self.resolved.control
+        resolved = replace(self.resolved, cut=control, variant=f"at {control.name}")
+        return replace(self, resolved=resolved, defense=resolve(Defense, [UNDEFENDED], {})[0])
 
 
 class AuditTrack(Track):
     name = "audit"
     views = (ActivationView, LinkageView, AttributeView)
 
-    def sheet(self, setting: Setting) -> Sheet:
-        return sheet.describe(self.name, {}, RANKING, DOUBLINGS)
+    def track_info(self, resolved: ResolvedProtocol) -> TrackInfo:
+        return track_info.describe(self.name, {}, RANKING, DOUBLINGS)
 
-    def tryout(self, graph: Graph) -> Tryout:
+    def tuning_trial(self, graph: Graph) -> TuningTrial:
         assert isinstance(graph, AuditGraph)
-        name, score = f"try {graph.defense.label}", sheet.BUILT_IN[RANKING]
-        return graph.add(Tryout, name, release=graph.given(), guide=Linear(), score=score)
+        name, score = f"try {graph.defense.label}", track_info.BUILT_IN[RANKING]
+        return graph.add(TuningTrial, name, release=graph.given(), guide=Linear(), score=score)
 
-    def pairings(self, graph: Graph, attacks: Sequence[Entrant[Attack]]) -> Iterator[Pairing]:
+    def planned_matches(
+        self, graph: Graph, attacks: Sequence[Entrant[Attack]]
+    ) -> Iterator[PlannedMatch]:
         assert isinstance(graph, AuditGraph)
         asked = list(questions(graph, attacks))
-        answers = graph.values([pairing.stage for pairing in asked])
+        answers = graph.values([planned_match.stage for planned_match in asked])
         if answers is None:
             yield from asked
             return
         found = [
-            type(pairing.stage)
-            for pairing, answer in zip(asked, answers, strict=True)
+            type(planned_match.stage)
+            for planned_match, answer in zip(asked, answers, strict=True)
             if answer and beats_luck(answer.scores)
         ]
         rebuilders = [a for a in attacks if view_of(type(a.plugin)) is ActivationView]
-        ladders = self._climb(graph, rebuilders)
+        doubled_attacks = self._double_budgets(graph, rebuilders)
         rebuilt = [
-            Pairing(attack=attack, stage=ladder.best, tried=ladder.rungs, effort=ladder.effort)
-            for attack, ladder in zip(rebuilders, ladders, strict=False)
+            PlannedMatch(
+                attack=attack, stage=doubling.best, tried=doubling.levels, effort=doubling.effort
+            )
+            for attack, doubling in zip(rebuilders, doubled_attacks, strict=False)
         ]
-        grade = _grade(graph, ladders)
+        grade = _grade(graph, doubled_attacks)
         lends = grade is not None and (grade or found) and _reads_message_only(graph)
-        for pairing in (*asked, *rebuilt):
-            yield replace(pairing, flags=(MESSAGE_ONLY,)) if lends else pairing
+        for planned_match in (*asked, *rebuilt):
+            yield replace(planned_match, flags=(MESSAGE_ONLY,)) if lends else planned_match
         control = graph.of_control()
         if grade is Grade.none and Link not in found:
             linkers = [a for a in attacks if view_of(type(a.plugin)) is LinkageView]
@@ -122,45 +126,47 @@ class AuditTrack(Track):
         if grade not in (None, Grade.exact):
             yield from _rebuild_control(control, rebuilt)
 
-    def _climb(self, graph: AuditGraph, attacks: Sequence[Entrant[Attack]]) -> list[Ladder]:
+    def _double_budgets(
+        self, graph: AuditGraph, attacks: Sequence[Entrant[Attack]]
+    ) -> list[Doubling]:
         """Double each budget until held-out images show no gain, or one copy is exact."""
-        named, ranking = graph.setting.attacks_were_named, self.sheet(graph.setting).ranking
-        ladders = []
+        named, ranking = graph.resolved.attacks_were_named, self.track_info(graph.resolved).ranking
+        doubled_attacks = []
         for attack in attacks:
-            ladders.append(_ladder(graph, attack.label, attack.plugin))
-            if not named and _grade(graph, ladders) in (None, Grade.exact):
-                return ladders
+            doubled_attacks.append(_doubling(graph, attack.label, attack.plugin))
+            if not named and _grade(graph, doubled_attacks) in (None, Grade.exact):
+                return doubled_attacks
         for doublings in range(1, 1 + (DOUBLINGS if named else DOUBLINGS_OF_DEFAULTS)):
-            for ladder in ladders:
-                if _grade(graph, ladders) in (None, Grade.exact):
-                    return ladders
-                ladder.privacy.clear()  # `climb` reads every rung again.
-                climb(graph, [ladder], ranking, doublings)
-        return ladders
+            for doubling in doubled_attacks:
+                if _grade(graph, doubled_attacks) in (None, Grade.exact):
+                    return doubled_attacks
+                doubling.privacy.clear()  # `double_budgets` reads every level again.
+                double_budgets(graph, [doubling], ranking, doublings)
+        return doubled_attacks
 
 
-def questions(graph: AuditGraph, attacks: Sequence[Entrant[Attack]]) -> Iterator[Pairing]:
-    splits = graph.setting.splits
+def questions(graph: AuditGraph, attacks: Sequence[Entrant[Attack]]) -> Iterator[PlannedMatch]:
+    splits = graph.resolved.splits
     for attack in attacks:
         view, name = view_of(type(attack.plugin)), f"{attack.label} against {graph.defense.label}"
         if view is ActivationView:
             continue
         own: dict[str, Any] = {"release": graph.given_to(attack.plugin), "attack": attack.plugin}
         if view is LinkageView:
-            yield Pairing(attack=attack, stage=graph.add(Link, name, by="copy", **own))
+            yield PlannedMatch(attack=attack, stage=graph.add(Link, name, by="copy", **own))
             if labels_name_people(splits):
                 stage = graph.add(Link, f"{name}, by label", by="label", **own)
-                yield Pairing(attack=attack, stage=stage)
+                yield PlannedMatch(attack=attack, stage=stage)
         elif questions_of(splits["private"], splits.classes()):
-            yield Pairing(attack=attack, stage=graph.add(Infer, name, **own))
+            yield PlannedMatch(attack=attack, stage=graph.add(Infer, name, **own))
 
 
-def _ladder(graph: AuditGraph, label: str, attack: Attack) -> Ladder:
-    release, held_out = graph.given_to(attack), graph.setting.held_out
+def _doubling(graph: AuditGraph, label: str, attack: Attack) -> Doubling:
+    release, held_out = graph.given_to(attack), graph.resolved.held_out
     guesses = graph.add(
         Guess, "score the guesses", scores=SCORES, victim_count=release.victim_count
     )
-    return ladder_of(
+    return doubling_of(
         graph,
         label,
         attack,
@@ -172,9 +178,9 @@ def _ladder(graph: AuditGraph, label: str, attack: Attack) -> Ladder:
     )
 
 
-def _grade(graph: Graph, ladders: Sequence[Ladder]) -> Grade | None:
-    """The grade is None until every rung has ended."""
-    found = graph.values([rung for ladder in ladders for rung in ladder.rungs])
+def _grade(graph: Graph, doubled_attacks: Sequence[Doubling]) -> Grade | None:
+    """The grade is None until every level has ended."""
+    found = graph.values([level for doubling in doubled_attacks for level in doubling.levels])
     if found is None:
         return None
     return max((grade_of(one.scores) for one in found if one), default=Grade.none)
@@ -187,14 +193,16 @@ def _reads_message_only(graph: AuditGraph) -> bool:
     return any(reads and reads.message_only for reads in graph.values([stage]) or [])
 
 
-def _rebuild_control(control: AuditGraph, rebuilt: Sequence[Pairing]) -> Iterator[Pairing]:
+def _rebuild_control(
+    control: AuditGraph, rebuilt: Sequence[PlannedMatch]
+) -> Iterator[PlannedMatch]:
     """A low grade means something only if the same attacks, at the same budgets, find a leak."""
-    for pairing in rebuilt:
-        last = cast(Measure, pairing.tried[-1])
+    for planned_match in rebuilt:
+        last = cast(Measure, planned_match.tried[-1])
         if control.values([last]) == [None]:  # An attack that failed is a doubt already.
             continue
-        rung = _ladder(control, pairing.attack.label, last.attempt.attack).best
-        yield Pairing(attack=pairing.attack, stage=rung, flags=(CONTROL,))
-        found = control.values([rung])
+        level = _doubling(control, planned_match.attack.label, last.attempt.attack).best
+        yield PlannedMatch(attack=planned_match.attack, stage=level, flags=(CONTROL,))
+        found = control.values([level])
         if found is None or (found[0] and recovers_control(found[0].scores)):
             return

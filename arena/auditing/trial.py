@@ -4,9 +4,9 @@ import torch
 
 from arena.api.attack import Attack
 from arena.api.images import Images
-from arena.auditing.contests import contests_of, protocol_of
 from arena.auditing.cuts import control_cut
 from arena.auditing.entrants import defenders
+from arena.auditing.groups import groups_of, protocol_of
 from arena.auditing.roles import splits_of
 from arena.data.collection import Collection
 from arena.engine.planning.planner import Plan
@@ -21,7 +21,7 @@ def trial_plan(attack: Attack, cache: StageCache) -> Plan:
     pixels = torch.randint(256, (_IMAGES, 3, 12, 12), generator=generator("trial")).byte()
     images = Images(pixels, torch.arange(_IMAGES) % 2)
     read = Collection(images, ("even", "odd"), torch.zeros(_IMAGES, dtype=torch.bool))
-    contests = contests_of(
+    groups = groups_of(
         protocol_of(4, 1.0, torch.device("cpu")),
         [control_cut(images[:3].floats())],
         [splits_of(read, 4, 3, 0)],
@@ -29,4 +29,4 @@ def trial_plan(attack: Attack, cache: StageCache) -> Plan:
         resolve(Attack, [attack], {}),
         attacks_were_named=True,
     )
-    return Plan(contests, cache)
+    return Plan(groups, cache)

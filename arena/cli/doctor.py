@@ -27,8 +27,10 @@ def main(*, serial: Serial = False) -> int:
     with tempfile.TemporaryDirectory() as out, environment({"MLFLOW_TRACKING_URI": ""}):
         tournament = Tournament("smoke", {}, choices, out)
         summary = tournament.play(serial=serial)
-        receipts = map(tournament.output.results.receipt, tournament.plan.stages)
-        used = sorted({receipt.machine["device"] for receipt in receipts if receipt})
+        stage_results = map(tournament.output.results.stage_result, tournament.plan.stages)
+        used = sorted(
+            {stage_result.machine["device"] for stage_result in stage_results if stage_result}
+        )
         tracking = Tracking(tournament.output.folder)
         logged = sum(len(list(tracking.runs(one))) for one in tracking.client.search_experiments())
     runner = "in this process" if serial else "under Ray"

@@ -30,22 +30,22 @@ def main(
         seed: The seed whose model to take.
     """
     from arena.exporting.bundle import export
-    from arena.exporting.evidence import find
+    from arena.exporting.stored_row import find
     from arena.plugins.importing import load_file
     from arena.store.folder import Folder
     from arena.store.output import last_run
 
     folder = Path(to).expanduser()
     run = last_run(out, board)
-    evidence = find(run, defense, track, None)
+    stored = find(run, defense, track, None)
     for path in plugin:
         load_file(Path(path).expanduser())
     missing: dict[str, list[str]] = {}
-    for name, reason in export(evidence, seed, Folder(folder, force)).items():
+    for name, reason in export(stored, seed, Folder(folder, force)).items():
         if reason:
             missing.setdefault(reason, []).append(name)
         else:
             print(f"Wrote {folder / name}")
     for reason, names in missing.items():
-        notice(f"{evidence.standing.name} has no {', '.join(names)}. {reason}")
+        notice(f"{stored.standing.name} has no {', '.join(names)}. {reason}")
     return 1 if missing else 0

@@ -72,7 +72,7 @@ def main(
             settings[key] = value
     choices = Choices(defenses=defense or None, attacks=attack, plugins=plugin, tune=tune)
     tournament = Tournament(protocol, settings, choices, out, force)
-    boards = [board_id(setting) for setting in tournament.plan.settings]
+    boards = [board_id(resolved) for resolved in tournament.plan.protocols]
     require(
         board is None or boards == [board],
         f"This gives board {', '.join(boards)}, not {board}: the images, the protocol or "

@@ -23,7 +23,8 @@ from arena.data.walking import FORMATS
 from arena.errors import require
 from arena.hashing import checksum, digest
 from arena.notices import counted, examples, notice
-from arena.store.atomic import replacing
+from arena.store.atomic import private_mode, protect, replacing
+from arena.store.names import CACHED_FILES
 
 MAX_PIXELS = 150_000_000
 DECODER_VERSION = 2
@@ -60,6 +61,7 @@ def read_listing(
                 notice(remark)
             return labels.on(pixels)
     labels, pixels, remark = _decode(listing, whole, geometry, limit)
+    protect(cache, [CACHED_FILES], private_mode(cache.parent))
     with replacing(path, cache.parent) as draft:
         save_file({seal(labels, pixels): pixels}, draft, {"depth": remark} if remark else None)
     return labels.on(pixels)

@@ -13,7 +13,7 @@ from arena.api.model import Model
 from arena.api.score import Score
 from arena.engine.planning.board_ids import board_id
 from arena.engine.planning.describing import describe
-from arena.engine.planning.planner import Contest, Plan
+from arena.engine.planning.planner import MatchGroup, Plan
 from arena.engine.planning.recording import Recorder
 from arena.engine.planning.resolution import Choices, resolve_variants
 from arena.engine.protocol.studies import Variant, read_variants
@@ -25,19 +25,19 @@ from arena.errors import require
 from arena.exporting.frames import Results
 from arena.leaderboards.publishing import Publisher
 from arena.notices import notice
-from arena.store.output import DEFAULT_OUT, LAST, Output, Played
+from arena.store.output import DEFAULT_OUT, LAST, Output, StoredBoard
 from arena.store.records import BoardInfo
 
 
 @dataclass(frozen=True)
 class Summary:
-    boards: list[Played]
+    boards: list[StoredBoard]
     run: int
     cached: int
     failed: int
 
     @property
-    def played(self) -> Played:
+    def played(self) -> StoredBoard:
         """The last board, which outside a study is the only one."""
         return self.boards[-1]
 
@@ -63,27 +63,27 @@ class Tournament:
         self.variants = read_variants(self.source, self.settings, self.choices.plugins)
         self.output = Output(self.out, self.variants[0].protocol.store, self.force)
         self.output.volume.check_format()
-        contests = resolve_variants(self.variants, self.choices, self.output.cache)
+        groups = resolve_variants(self.variants, self.choices, self.output.cache)
         recorded = {
-            setting: self.output.boards.roster(board_id(setting))[0].matches
-            for setting in {contest.setting for contest in contests}
+            resolved: self.output.boards.roster(board_id(resolved))[0].matches
+            for resolved in {group.resolved for group in groups}
         }
-        self.plan = Plan(contests, self.output.results, recorded)
+        self.plan = Plan(groups, self.output.results, recorded)
 
     def play(self, address: str | None = None, serial: bool = False) -> Summary:
         require(not (serial and address), "A serial run uses no cluster; leave the address out")
         output, plan = self.output, self.plan
         infos = [
-            describe(self.source, variant, setting, self.choices, output)
-            for variant, setting in zip(self.variants, plan.settings, strict=True)
+            describe(self.source, variant, resolved, self.choices, output)
+            for variant, resolved in zip(self.variants, plan.protocols, strict=True)
         ]
-        publisher, tracks = Publisher(output), {contest.track.name for contest in plan.contests}
+        publisher, tracks = Publisher(output), {group.track.name for group in plan.groups}
         publisher.claim({info.id: tracks for info in infos})
         output.prepare([LAST])
         self._announce(infos)
         recorders = [
-            Recorder(output, info, setting, plan, partial(publisher.log, info))
-            for info, setting in zip(infos, plan.settings, strict=True)
+            Recorder(output, info, resolved, plan, partial(publisher.log, info))
+            for info, resolved in zip(infos, plan.protocols, strict=True)
         ]
 
         def begin() -> None:
@@ -91,7 +91,7 @@ class Tournament:
                 recorder.begin()
             output.remember([info.id for info in infos])
 
-        def record(stage: AnyStage, replanned: list[Contest]) -> None:
+        def record(stage: AnyStage, replanned: list[MatchGroup]) -> None:
             for recorder in recorders:
                 recorder.settled(stage, replanned)
 
@@ -99,7 +99,7 @@ class Tournament:
         with publisher:
             with job.progress:
                 _run(job, address, serial or not job.schedule.open)
-            boards = [Played.read(output, info) for info in infos]
+            boards = [StoredBoard.read(output, info) for info in infos]
             publisher.finish(boards)
         failed, cached = plan.failed, plan.cached - plan.failed
         run = len(plan.errors) - len(cached | failed)
@@ -109,7 +109,7 @@ class Tournament:
         info, others = infos[0], self.output.boards.infos()
         counts = ", ".join(f"{count:,} {role}" for role, count in info.image_counts.items())
         boards = f" on {len(infos)} boards" * (len(infos) > 1)
-        notice(f"{info.name}: {len(self.plan.pairings)} matches{boards}. Images: {counts}")
+        notice(f"{info.name}: {len(self.plan.planned_matches)} matches{boards}. Images: {counts}")
         if others and not {other.id for other in others} & {one.id for one in infos}:
             earlier = max(others, key=lambda other: (other.name == info.name, other.played))
             show = ["arena", "board", "--board", earlier.id, *self.output.arguments]

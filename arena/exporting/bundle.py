@@ -14,9 +14,9 @@ from safetensors.torch import save
 
 from arena.engine.protocol.loading import MAYBE_PATHS
 from arena.errors import InputError, StageError
-from arena.exporting.evidence import Evidence
 from arena.exporting.programs import program
 from arena.exporting.rebuilding import DefendedModel, rebuild
+from arena.exporting.stored_row import StoredRow
 from arena.leaderboards.tables.formats import as_csv
 from arena.seeding import stream
 from arena.store.codec import unpack
@@ -27,19 +27,19 @@ _SIDES = ("model", "client", "server")
 _OF_IMAGES = ("reconstructions.npz", "scores.csv")
 
 
-def export(evidence: Evidence, seed: int, folder: Folder) -> dict[str, str | None]:
+def export(stored: StoredRow, seed: int, folder: Folder) -> dict[str, str | None]:
     """Write what can be written. Returns each file's name, and why it is missing if it is."""
-    evidence.match(seed)
-    model = functools.cache(lambda: rebuild(evidence, seed))
+    stored.match(seed)
+    model = functools.cache(lambda: rebuild(stored, seed))
     writers: dict[str, Callable[[], bytes]] = {
-        "model.safetensors": lambda: save(unpack(evidence.training(seed))["final"]["weights"]),
+        "model.safetensors": lambda: save(unpack(stored.training(seed))["final"]["weights"]),
         **{f"{side}.pt2": functools.partial(_program, model, side) for side in _SIDES},
-        "reconstructions.npz": lambda: _npz(evidence.reconstructions()),
-        "scores.csv": lambda: as_csv(evidence.per_image()).encode(),
-        "protocol.toml": lambda: _protocol(evidence).encode(),
-        "row.json": lambda: json.dumps(_record(evidence, seed), indent=2).encode(),
+        "reconstructions.npz": lambda: _npz(stored.reconstructions()),
+        "scores.csv": lambda: as_csv(stored.per_image()).encode(),
+        "protocol.toml": lambda: _protocol(stored).encode(),
+        "row.json": lambda: json.dumps(_record(stored, seed), indent=2).encode(),
     }
-    wanted = [name for name in writers if evidence.has_images or name not in _OF_IMAGES]
+    wanted = [name for name in writers if stored.has_images or name not in _OF_IMAGES]
     folder.claim(wanted)
     files, reasons = {}, dict[str, str | None].fromkeys(wanted)
     for name in wanted:
@@ -68,9 +68,9 @@ def _npz(arrays: dict[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
-def _protocol(evidence: Evidence) -> str:
+def _protocol(stored: StoredRow) -> str:
     """Every key written out, so that no later change to a preset alters it."""
-    info, standing = evidence.played.info, evidence.standing
+    info, standing = stored.played.info, stored.standing
     attacks = [standing.roster.entries[version] for version, _ in standing.opponents]
     table: dict[str, Any] = _without_none(info.protocol) | {
         "defenses": [standing.entry.spec or standing.name] * (standing.name != UNDEFENDED),
@@ -93,16 +93,16 @@ def _without_none(table: dict[str, Any]) -> dict[str, Any]:
     return {key: _without_none(v) if isinstance(v, dict) else v for key, v in kept.items()}
 
 
-def _record(evidence: Evidence, seed: int) -> dict[str, Any]:
-    info, entry = evidence.played.info, evidence.standing.entry
-    receipt = evidence.played.output.results.receipt(evidence.match(seed).stages[1])
+def _record(stored: StoredRow, seed: int) -> dict[str, Any]:
+    info, entry = stored.played.info, stored.standing.entry
+    stage_result = stored.played.output.results.stage_result(stored.match(seed).stages[1])
     return {
         "board": info.id,
-        "track": evidence.board.sheet.name,
-        "row": evidence.row,
+        "track": stored.board.track_info.name,
+        "row": stored.row,
         "model_seed": seed,
         "classes": info.class_names,
         "source_hashes": entry.code,
         "versions": info.versions,
-        "machine": receipt and receipt.machine,
+        "machine": stage_result and stage_result.machine,
     }

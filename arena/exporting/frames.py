@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from arena.exporting.evidence import Evidence, find
+from arena.exporting.stored_row import StoredRow, find
 from arena.leaderboards.tables.listing import Listing
 from arena.ranking.boards import boards_of
 from arena.ranking.selection import by_track
-from arena.store.output import DEFAULT_OUT, Played, last_run
+from arena.store.output import DEFAULT_OUT, StoredBoard, last_run
 
 if TYPE_CHECKING:
     import numpy
@@ -25,7 +25,7 @@ class Results:
     column of that name.
     """
 
-    def __init__(self, run: Sequence[Played], plan: "Plan | None" = None) -> None:
+    def __init__(self, run: Sequence[StoredBoard], plan: "Plan | None" = None) -> None:
         self._run, self._plan = run, plan
         self._boards = [board for played in run for board in boards_of(played)]
 
@@ -63,7 +63,7 @@ class Results:
 
         return pandas.DataFrame(self._find(label, track, board).per_image())
 
-    def _find(self, label: str, track: str | None, board: str | None) -> Evidence:
+    def _find(self, label: str, track: str | None, board: str | None) -> StoredRow:
         return find(self._run, label, track, board)
 
 

@@ -19,7 +19,7 @@ from arena.engine.protocol.data import load_splits
 from arena.engine.protocol.schema import Protocol
 from arena.engine.stages.release import Release, released_parts
 from arena.errors import InputError, require
-from arena.exporting.evidence import Evidence
+from arena.exporting.stored_row import StoredRow
 from arena.notices import notice
 from arena.plugins.entrants import Entrant, resolve, revived, with_values
 from arena.plugins.importing import load_file
@@ -75,20 +75,20 @@ class _Ingredients:
     splits: Splits | None = None
 
 
-def _from_plan(evidence: Evidence, plan: Plan | None) -> _Ingredients | None:
+def _from_plan(stored: StoredRow, plan: Plan | None) -> _Ingredients | None:
     """Objects that were passed from Python are known only to the run that had them."""
-    for contest in plan.contests if plan else ():
-        setting, is_ours = (
-            contest.setting,
-            contest.defense.version == evidence.standing.entry.version,
+    for group in plan.groups if plan else ():
+        resolved, is_ours = (
+            group.resolved,
+            group.defense.version == stored.standing.entry.version,
         )
-        if is_ours and board_id(setting) == evidence.played.info.id:
-            return _Ingredients(setting.models[0][0], contest.defense, setting.splits)
+        if is_ours and board_id(resolved) == stored.played.info.id:
+            return _Ingredients(resolved.models[0][0], group.defense, resolved.splits)
     return None
 
 
-def _from_records(evidence: Evidence) -> _Ingredients:
-    entry, described = evidence.standing.entry, dict(evidence.played.info.protocol["model"])
+def _from_records(stored: StoredRow) -> _Ingredients:
+    entry, described = stored.standing.entry, dict(stored.played.info.protocol["model"])
     name, _ = described.pop("name"), described.pop("cut")
     try:
         defense: Entrant[Defense] = revived(Defense, entry)
@@ -107,16 +107,16 @@ def _from_records(evidence: Evidence) -> _Ingredients:
     return _Ingredients(model, defense)
 
 
-def _reloaded(evidence: Evidence) -> Splits:
-    info = evidence.played.info
+def _reloaded(stored: StoredRow) -> Splits:
+    info = stored.played.info
     require(
         "passed from Python" not in info.protocol["data"]["name"],
-        f"{evidence.standing.name} needs the private images, which were passed from Python. Call "
+        f"{stored.standing.name} needs the private images, which were passed from Python. Call "
         "arena.tournament with them again, which replays nothing, and take the model from that",
     )
     protocol = Protocol.model_validate(info.protocol)
     with chdir(folder if (folder := Path(info.folder)).is_dir() else Path()):
-        splits = load_splits(protocol, protocol.data.name, evidence.played.output.cache)
+        splits = load_splits(protocol, protocol.data.name, stored.played.output.cache)
     require(
         info.fingerprint in (None, splits.fingerprint),
         f"The images of {protocol.data.name} have changed since they were played",
@@ -124,23 +124,23 @@ def _reloaded(evidence: Evidence) -> Splits:
     return splits
 
 
-def rebuild(evidence: Evidence, seed: int, plan: Plan | None = None) -> DefendedModel:
-    info, match = evidence.played.info, evidence.match(seed)
-    state = unpack(evidence.training(seed))["final"]
-    if (known := _from_plan(evidence, plan)) is None:
+def rebuild(stored: StoredRow, seed: int, plan: Plan | None = None) -> DefendedModel:
+    info, match = stored.played.info, stored.match(seed)
+    state = unpack(stored.training(seed))["final"]
+    if (known := _from_plan(stored, plan)) is None:
         for path in filter(Path.is_file, map(Path, info.plugin_files)):
             load_file(path)
-        known = _from_records(evidence)
+        known = _from_records(stored)
     defense = with_values(known.defense, match.search.chosen) if match.search else known.defense
     training = info.protocol["training"]
     phases = plan_phases(defense.plugin, info.epochs, training["clients"], training["lr"])
     parts = released_parts(phases[-1].defense)
-    sent: Any = unpack(content) if (content := evidence.content(match.stages[1])) else {}
+    sent: Any = unpack(content) if (content := stored.content(match.stages[1])) else {}
     learns = any(overrides(part, "release") and overrides(part, "setup", "fit") for part in parts)
     if "originals" in sent and not learns:  # Then any images of the right shape will do.
         data = Images(sent["originals"], sent["labels"])
     else:
-        data = (known.splits or _reloaded(evidence))["private"]
+        data = (known.splits or _reloaded(stored))["private"]
     blueprint = Blueprint(known.model, info.protocol["model"]["cut"], seed)
     trained = Trained(blueprint, parts, len(info.class_names), state["weights"], state["private"])
     with stream(seed, Release.name), torch.no_grad():

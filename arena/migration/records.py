@@ -28,6 +28,8 @@ _LATER_KEYS: Json = {
 
 
 def upgraded_board(board: Json) -> Json:
+    if "tracks" in board:
+        return board
     protocol = board["protocol"]
     if "evaluator" in board:  # Format 1 did not describe its two tracks.
         evaluator = json.dumps(board["evaluator"].replace("{", "{{").replace("}", "}}"))[1:-1]
@@ -35,10 +37,9 @@ def upgraded_board(board: Json) -> Json:
             "sheets": json.loads(_text("format_1_tracks.json").replace("EVALUATOR", evaluator)),
             "from_python": "passed from Python" in protocol["data"]["name"],
         }
-    if "test_images" not in board and "evaluator" not in board:
-        return board
     later = {key: values | protocol.get(key, {}) for key, values in _LATER_KEYS.items()}
     return board | {
+        "tracks": board["sheets"],
         "protocol": protocol | later,
         "majority": board.get("majority") or 1 / max(2, len(board["class_names"])),
         "epochs": board.get("epochs") or protocol["training"]["epochs"],

@@ -24,7 +24,7 @@ from arena.engine.protocol.loading import load_protocol
 from arena.engine.protocol.studies import read_variants
 from arena.engine.stages.execution import Request, execute
 from arena.engine.stages.release import Release
-from arena.engine.stages.stage import Workbench
+from arena.engine.stages.stage import StageInputs
 from arena.errors import InputError, explain, location, require
 from arena.plugins import registry
 from arena.plugins.entrants import Entrant, instantiate, resolve
@@ -105,7 +105,7 @@ def faults(plugin: Any) -> list[str]:
             found.append(f"On the GPU: {error_text}")
         if isinstance(plugin, Defense | Model):
             try:
-                found += first.inspect_defense(list(plan.contests.values())[-1].release)
+                found += first.inspect_defense(list(plan.groups.values())[-1].release)
             except Exception as error:
                 found.append(explain(error))
         where = _definition(plugin)
@@ -186,7 +186,7 @@ class _Trial:
     results: StageCache
 
     def play(self, preempt: bool = False, gpu: float = 0) -> str | None:
-        splits = self.plan.setting.splits
+        splits = self.plan.resolved.splits
         for stage in self.plan.stages.values():
 
             def cut_short(share: float, key: str = stage.key) -> None:
@@ -205,13 +205,15 @@ class _Trial:
     def fingerprints(self) -> list[str | None]:
         """Checksums of the activations sent, the images recovered and their scores."""
         keys = [key for key, stage in self.plan.stages.items() if stage.kind in ("attack", "score")]
-        receipts = map(self.results.receipt, keys)
-        return [f"{one.tensors} {one.values.get('scores')}" if one else None for one in receipts]
+        stage_results = map(self.results.stage_result, keys)
+        return [
+            f"{one.tensors} {one.values.get('scores')}" if one else None for one in stage_results
+        ]
 
     def inspect_defense(self, release: Release) -> Iterator[str]:
-        bench = Workbench(self.plan.setting.splits, self.results)
-        data = bench.images("private")
-        victim = release.deploy(bench, data, fresh=False)
+        inputs = StageInputs(self.plan.resolved.splits, self.results)
+        data = inputs.images("private")
+        victim = release.deploy(inputs, data, fresh=False)
         x, y = next(data.batches(_BATCH))
         others = torch.cat([x[:1], data[_BATCH : 2 * _BATCH - 1].floats()])
         for part in victim.send.parts:
@@ -231,7 +233,7 @@ class _Trial:
                     f"{location(part.release)}: no gradient passes release(), so the client "
                     "cannot learn. Return z + (changed - z).detach()"
                 )
-        train, classes = release.train, bench.splits.classes()
+        train, classes = release.train, inputs.splits.classes()
         model, hooks = train.blueprint.build(
             training_parts(train.phase.defense), data, classes, x.device
         )

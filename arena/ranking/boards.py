@@ -10,10 +10,10 @@ from arena.ranking.commands import replay_advice
 from arena.ranking.rows import Row, match_row, problem, standing_row
 from arena.ranking.standings import Standing, gather
 from arena.ranking.statistics import seeds_tell_apart, shares_tell_apart
-from arena.store.output import Output, Played
+from arena.store.output import Output, StoredBoard
 from arena.store.records import UNDEFENDED, BoardInfo
 from arena.store.roster import Roster
-from arena.store.sheets import Sheet
+from arena.store.tracks import TrackInfo
 
 NEIGHBOURS = 8
 
@@ -21,7 +21,7 @@ NEIGHBOURS = 8
 @dataclass(frozen=True)
 class Board:
     info: BoardInfo
-    sheet: Sheet
+    track_info: TrackInfo
     standings: list[Standing]
     rows: list[Row]
     """One per standing, in the same order. These are the board's JSON."""
@@ -68,7 +68,7 @@ def place_of(output: Output) -> list[str]:
     return [*store, *output.arguments]
 
 
-def boards_of(played: Played) -> list[Board]:
+def boards_of(played: StoredBoard) -> list[Board]:
     return rank_all(played.info, played.roster, place_of(played.output))
 
 
@@ -76,7 +76,7 @@ def rank_all(
     info: BoardInfo, roster: Roster, place: Sequence[str] = (), optional: Sequence[str] = ()
 ) -> list[Board]:
     """A board for each track that has been played. `place` is added to the commands it gives."""
-    played = [gather(sheet, roster, optional) for sheet in info.sheets]
+    played = [gather(track_info, roster, optional) for track_info in info.tracks]
     return [_rank(info, standings, place) for standings in played if standings]
 
 
@@ -122,7 +122,9 @@ def _rank(info: BoardInfo, played: list[Standing], place: Sequence[str]) -> Boar
     ordered += sorted((s for s in rows if not rows[s]["rank"]), key=lambda s: s.name)
     listed, everything = [rows[s] for s in ordered], [whole[s] for s in ordered]
     plain = compared.accuracy if compared else None
-    return Board(info, played[0].sheet, ordered, listed, everything, uninformative, unused, plain)
+    return Board(
+        info, played[0].track_info, ordered, listed, everything, uninformative, unused, plain
+    )
 
 
 def _ties(ordered: Sequence[Standing]) -> list[list[Standing]]:
@@ -139,7 +141,7 @@ def _ties(ordered: Sequence[Standing]) -> list[list[Standing]]:
 def _tell_apart(a: Standing, b: Standing) -> bool:
     if math.isclose(a.privacy, b.privacy, rel_tol=1e-4):  # Mere rounding, as after a rescaling.
         return False
-    if trials := a.sheet.trials:
+    if trials := a.track_info.trials:
         tries = [sum(standing.result.values(trials)) for standing in (a, b)]
         if not shares_tell_apart(abs(a.privacy), tries[0], abs(b.privacy), tries[1]):
             return False

@@ -48,7 +48,8 @@ def private_mode(root: Path) -> int:
 
 def restrict(path: Path, mode: int) -> None:
     with suppress(OSError):  # It may be a colleague's, or on a file system without modes.
-        path.chmod(mode if path.is_dir() else mode & FILE_BITS)
+        if not path.is_symlink():
+            path.chmod(mode if path.is_dir() else mode & FILE_BITS)
 
 
 def make_private(folder: Path, mode: int) -> None:
@@ -60,11 +61,13 @@ def make_private(folder: Path, mode: int) -> None:
 
 def protect(folder: Path, patterns: list[str], mode: int) -> None:
     """Keep what these patterns match in a folder from other users, and out of git."""
-    make_private(folder, mode)
+    with explaining(folder):
+        make_private(folder, mode)
+        with suppress(FileExistsError), (folder / ".gitignore").open("x") as file:
+            file.writelines(f"/{pattern}\n" for pattern in [*patterns, ".gitignore"])
+            restrict(folder / ".gitignore", mode)
     for path in (path for pattern in patterns for path in folder.glob(pattern)):
         restrict(path, mode)
-    with suppress(FileExistsError), (folder / ".gitignore").open("x") as file:
-        file.writelines(f"/{pattern}\n" for pattern in [*patterns, ".gitignore"])
 
 
 @contextmanager

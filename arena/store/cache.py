@@ -10,7 +10,7 @@ _CHECKSUM_LENGTH = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class Receipt:
+class StageResult:
     """What a finished stage left. It is written last, so its presence means complete."""
 
     label: str
@@ -27,26 +27,28 @@ class StageCache:
         self.volume = volume
 
     @staticmethod
-    def names(key: str, receipt: Receipt) -> tuple[str, str]:
+    def names(key: str, stage_result: StageResult) -> tuple[str, str]:
         # Named by content, so two attempts at one stage cannot mix their files.
-        return f"stages/{key}.json", f"stages/{key}.{receipt.tensors[:16]}.safetensors"
+        return f"stages/{key}.json", f"stages/{key}.{stage_result.tensors[:16]}.safetensors"
 
-    def receipt(self, key: str) -> Receipt | None:
+    def stage_result(self, key: str) -> StageResult | None:
         value = self.volume.read_json(f"stages/{key}.json")
-        return None if value is None else Receipt(**value)
+        return None if value is None else StageResult(**value)
 
-    def tensors(self, key: str, receipt: Receipt) -> bytes | None:
-        content = self.volume.read(self.names(key, receipt)[1])
-        return content if content is not None and checksum(content) == receipt.tensors else None
+    def tensors(self, key: str, stage_result: StageResult) -> bytes | None:
+        content = self.volume.read(self.names(key, stage_result)[1])
+        return (
+            content if content is not None and checksum(content) == stage_result.tensors else None
+        )
 
     def is_intact(self, key: str) -> bool:
-        receipt = self.receipt(key)
-        return receipt is not None and self.tensors(key, receipt) is not None
+        stage_result = self.stage_result(key)
+        return stage_result is not None and self.tensors(key, stage_result) is not None
 
-    def publish(self, key: str, receipt: Receipt, tensors: bytes) -> None:
-        receipt_name, tensor_name = self.names(key, receipt)
+    def publish(self, key: str, stage_result: StageResult, tensors: bytes) -> None:
+        result_name, tensor_name = self.names(key, stage_result)
         self.volume.write(tensor_name, tensors)
-        self.volume.write_json(receipt_name, asdict(receipt))
+        self.volume.write_json(result_name, asdict(stage_result))
         self.drop_checkpoint(key)
 
     def note_divergence(self, key: str, message: str) -> None:

@@ -55,7 +55,7 @@ class Folder:
             manifest.files |= {name: [_CHANGING] for name in names}
             self._save(manifest)
             if self._holds_only_ours(self.path, manifest):
-                atomic.restrict(self.path, mode)
+                atomic.restrict(self.path.resolve(), mode)
                 atomic.protect(self.path, ["*"], mode)
             else:  # The folder has other uses, so only our part of it is hidden.
                 ours = [glob.escape(n) for n in manifest.files if self._is_ours(n, manifest)]

@@ -4,6 +4,8 @@ import re
 
 from arena.store.atomic import DRAFT_SUFFIX
 
+CACHED_FILES = "[0-9a-f]" * 24 + ".safetensors"
+"""The pattern of the decoded images in an output folder's cache."""
 _KEY, _BOARD = "[0-9a-f]{24}", "boards/[0-9a-f]{12}"
 _DRAFT = "[0-9a-f]{32}" + re.escape(DRAFT_SUFFIX)
 _OURS = re.compile(

@@ -12,6 +12,7 @@ from arena.store.atomic import make_private, private_mode, protect
 from arena.store.boards import Boards
 from arena.store.cache import StageCache
 from arena.store.folder import Folder
+from arena.store.names import CACHED_FILES
 from arena.store.records import BoardInfo, Match, to_json
 from arena.store.roster import Roster
 from arena.store.volume import Volume
@@ -51,7 +52,7 @@ class Output:
         if self.store is None:
             make_private(self.folder / _STORE, mode)
         if self.cache.is_dir():
-            protect(self.cache, [f"{'[0-9a-f]' * 24}.safetensors"], mode)
+            protect(self.cache, [CACHED_FILES], mode)
         self.volume.prepare()
 
     @property
@@ -71,7 +72,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Played:
+class StoredBoard:
     """A protocol and all that is on record under it."""
 
     output: Output
@@ -79,19 +80,19 @@ class Played:
     roster: Roster
 
     @classmethod
-    def read(cls, output: Output, info: BoardInfo) -> "Played":
+    def read(cls, output: Output, info: BoardInfo) -> "StoredBoard":
         roster, damaged = output.boards.roster(info.id)
         if damaged:
             notice(f"Left out damaged records, which a new run rebuilds: {examples(damaged)}")
         return cls(output, info, roster)
 
-    def with_neighbours(self) -> list["Played"]:
+    def with_neighbours(self) -> list["StoredBoard"]:
         """Every board in its store."""
         infos = self.output.boards.infos()
         return [self if one.id == self.info.id else self.read(self.output, one) for one in infos]
 
 
-def last_played(folder: str | Path, board: str | None = None, force: bool = False) -> Played:
+def last_played(folder: str | Path, board: str | None = None, force: bool = False) -> StoredBoard:
     """The protocol that was last run with this output folder, or the board with this id."""
     output = Output.last_used(folder, force)
     last = Volume(output.folder).read_json(LAST)
@@ -110,13 +111,15 @@ def last_played(folder: str | Path, board: str | None = None, force: bool = Fals
         raise InputError(
             f"{problem} in {output.volume}. Use arena run, or name a folder with --out"
         )
-    return Played.read(output, max(infos, key=lambda info: info.played))
+    return StoredBoard.read(output, max(infos, key=lambda info: info.played))
 
 
-def last_run(folder: str | Path, board: str | None = None, force: bool = False) -> list[Played]:
+def last_run(
+    folder: str | Path, board: str | None = None, force: bool = False
+) -> list[StoredBoard]:
     """As `last_played`, but with every board of a study."""
     played = last_played(folder, board, force)
     last = Volume(played.output.folder).read_json(LAST) if board is None else None
     others = [one for one in (last or {}).get("study", []) if one != played.info.id]
     infos = filter(None, map(played.output.boards.info, others))
-    return [*(Played.read(played.output, info) for info in infos), played]
+    return [*(StoredBoard.read(played.output, info) for info in infos), played]

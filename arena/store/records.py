@@ -13,7 +13,7 @@ from pydantic import ConfigDict, JsonValue, TypeAdapter, with_config
 
 from arena.hashing import digest
 from arena.plugins.literals import nested_as, written
-from arena.store.sheets import Sheet
+from arena.store.tracks import TrackInfo
 
 UNDEFENDED, UNCONVERGED = "none", "unconverged"
 Number = int | float  # Validated as a float alone, 8 channels would be read back as 8.0.
@@ -28,7 +28,7 @@ class BoardInfo:
     name: str
     note: str = ""
     accuracy_budget: float
-    sheets: list[Sheet]
+    tracks: list[TrackInfo]
     """One for each track, played or not."""
     protocol: dict[str, Any] = field(default_factory=dict)
     image_counts: dict[str, int] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from arena.errors import require, unknown
 from arena.notices import examples
 from arena.store.atomic import DRAFT_SUFFIX
-from arena.store.output import Output, Played
+from arena.store.output import Output, StoredBoard
 from arena.store.records import UNDEFENDED, Role
 from arena.store.volume import FOLDERS
 
@@ -15,7 +15,7 @@ from arena.store.volume import FOLDERS
 ORPHAN_SECONDS = 3600
 
 
-def drop(boards: Sequence[Played], defenses: Sequence[str], attacks: Sequence[str]) -> int:
+def drop(boards: Sequence[StoredBoard], defenses: Sequence[str], attacks: Sequence[str]) -> int:
     """Mark these entries as dropped, and return how many matches they had."""
     require(UNDEFENDED not in defenses, "The undefended model stays on every board")
     wanted: dict[Role, Sequence[str]] = {"defense": defenses, "attack": attacks}
@@ -52,9 +52,9 @@ def unneeded(output: Output) -> dict[str, int]:
         require(not damaged, f"Rerun their tournament, or delete them, first: {examples(damaged)}")
         needed |= roster.needed_stages()
     published = {
-        output.results.names(key, receipt)[1]
+        output.results.names(key, stage_result)[1]
         for key in needed
-        if (receipt := output.results.receipt(key))
+        if (stage_result := output.results.stage_result(key))
     }
     spare = {}
     for name, file in files.items():

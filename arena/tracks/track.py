@@ -6,15 +6,15 @@ from typing import Any, ClassVar
 
 from arena.api.attack import Attack
 from arena.api.defense import Defense, is_detector
-from arena.engine.stages.graph import Graph, Pairing, Setting
+from arena.engine.stages.graph import Graph, PlannedMatch, ResolvedProtocol
 from arena.engine.stages.stage import Stage
 from arena.errors import require
 from arena.plugins.entrants import Entrant
-from arena.store.sheets import Sheet
+from arena.store.tracks import TrackInfo
 
 
 @dataclass(frozen=True)
-class Tried:
+class TrialScores:
     """What one setting of a defense gave on validation images."""
 
     accuracy: float
@@ -27,33 +27,35 @@ class Track:
     views: ClassVar[Sequence[type]]
     """An attack whose `run` takes one of these plays here."""
 
-    def sheet(self, setting: Setting) -> Sheet:
+    def track_info(self, resolved: ResolvedProtocol) -> TrackInfo:
         """Its scores, controls, flags and pictures, for the boards."""
         raise NotImplementedError
 
-    def rules(self, setting: Setting) -> dict[str, Any]:
+    def rules(self, resolved: ResolvedProtocol) -> dict[str, Any]:
         """The resolved values that decide its scores, as JSON. They go into a board's id."""
         return {}
 
-    def check(self, setting: Setting, attacks: Sequence[Entrant[Attack]]) -> None:
+    def check(self, resolved: ResolvedProtocol, attacks: Sequence[Entrant[Attack]]) -> None:
         """Refuse attacks that this protocol cannot serve."""
 
     def bypasses(self, part: Defense) -> bool:
         """Whether this part of a defense can do nothing against its attacker."""
         return is_detector(part)
 
-    def pairings(self, graph: Graph, attacks: Sequence[Entrant[Attack]]) -> Iterable[Pairing]:
+    def planned_matches(
+        self, graph: Graph, attacks: Sequence[Entrant[Attack]]
+    ) -> Iterable[PlannedMatch]:
         """The matches of one defense and seed, given only what `graph.values` tells."""
         raise NotImplementedError
 
-    def tryout(self, graph: Graph) -> Stage[Tried, Any]:
+    def tuning_trial(self, graph: Graph) -> Stage[TrialScores, Any]:
         """The stage by which a search judges a setting. Only the catalogue's guide needs it."""
         raise NotImplementedError
 
 
-def require_public_images(setting: Setting, attack: Entrant[Attack]) -> None:
+def require_public_images(resolved: ResolvedProtocol, attack: Entrant[Attack]) -> None:
     require(
-        setting.splits.has("public"),
+        resolved.splits.has("public"),
         f"{attack.label} needs public images of other classes, and this protocol has none. "
         "Set classes.private or classes.public_data, or use the grand preset",
     )

@@ -30,7 +30,7 @@ ALARM = "alarm_step"
 
 @dataclass
 class Client:
-    """A seat at the table. Under client sampling it serves another shard each epoch."""
+    """One client. Under client sampling it serves another shard each epoch."""
 
     model: SplitModel
     hooks: Hooks
@@ -123,9 +123,9 @@ class Federation:
             done = epoch * self.rounds + index
             progress = done / (self.phase.epochs * self.rounds)
             rate = min(1.0, (done + 1) / self.rounds) * decay(progress)
-            for seat, schedule in enumerate(schedules):
-                if self._turn(seat, self.data[schedule[index]], rate, progress) == "stop":
-                    self.alarm = done * len(self.clients) + seat + 1
+            for number, schedule in enumerate(schedules):
+                if self._turn(number, self.data[schedule[index]], rate, progress) == "stop":
+                    self.alarm = done * len(self.clients) + number + 1
                     return
             if self.recipe.average == "round" or index == self.rounds - 1:
                 average([c.model.client for c in self.clients], [len(shard) for shard in drawn])
@@ -137,8 +137,8 @@ class Federation:
         batches = shards.poisson_batches(shard, self.rounds)
         return torch.split(torch.cat(batches).to(self.ctx.device), list(map(len, batches)))
 
-    def _turn(self, seat: int, batch: Images, rate: float, progress: float) -> Judgement:
-        client, hooks = self.clients[seat], self.clients[seat].hooks
+    def _turn(self, number: int, batch: Images, rate: float, progress: float) -> Judgement:
+        client, hooks = self.clients[number], self.clients[number].hooks
         # An empty draw still takes its step, as privacy accounting assumes, but with no loss.
         if empty := len(batch) == 0:
             batch = Images(torch.zeros_like(self.data.pixels[:2]), self.data.labels.new_zeros(2))
@@ -150,7 +150,7 @@ class Federation:
         # On other data the client trains by herself, and has no server to suspect.
         wary = self.phase.data == "private" and bool(hooks.having("judge_gradient"))
         sent, labels = (_observed(z), hooks.labels_to_send(y)) if wary else (z, y)
-        answer = self.server.turn(Turn(z=sent, y=labels, client=seat, progress=progress))
+        answer = self.server.turn(Turn(z=sent, y=labels, client=number, progress=progress))
         features, logits = answer.features, answer.logits
         step = Step(x=x, y=y, z=z.contiguous(), features=features, logits=logits, progress=progress)
         losses = answer.losses + hooks.loss(step)

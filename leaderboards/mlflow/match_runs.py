@@ -16,7 +16,7 @@ from arena.store.boards import roster_from
 from arena.store.cache import StageCache
 from arena.store.records import BoardInfo, Entry, Match, to_json
 from arena.store.roster import Roster
-from arena.store.sheets import Sheet
+from arena.store.tracks import TrackInfo
 
 _RECORD, _TAG_LENGTH = "arena.records", 5000
 _RUN_STATUS = {"done": "FINISHED", "failed": "FAILED"}
@@ -50,10 +50,12 @@ def _standing(match: Match) -> tuple[bool, float]:
     return match.status == "done", match.played
 
 
-def magnified(scores: Mapping[str, Any], sheet: Sheet) -> dict[str, float]:
+def magnified(scores: Mapping[str, Any], track_info: TrackInfo) -> dict[str, float]:
     """The ranking score in a unit that survives MLflow's Compare, which keeps three decimals."""
-    value, is_small = scores.get(sheet.ranks_by), (sheet.ranking.digits or 0) > 3
-    return {f"{sheet.ranks_by}_millionths": 1e6 * value} if is_small and value is not None else {}
+    value, is_small = scores.get(track_info.ranks_by), (track_info.ranking.digits or 0) > 3
+    return (
+        {f"{track_info.ranks_by}_millionths": 1e6 * value} if is_small and value is not None else {}
+    )
 
 
 class MatchRuns:
@@ -79,8 +81,8 @@ class MatchRuns:
         return any(not self.artifacts(run) for run in itertools.islice(pictured, 1))
 
     def _thumbnail(self, match: Match) -> Any:
-        sheets = (sheet for sheet in self.info.sheets if sheet.name == match.track)
-        return next((thumbnail(match, self.results, sheet) for sheet in sheets), None)
+        tracks = (track_info for track_info in self.info.tracks if track_info.name == match.track)
+        return next((thumbnail(match, self.results, track_info) for track_info in tracks), None)
 
     @property
     def pictures_allowed(self) -> bool:
@@ -162,9 +164,9 @@ class MatchRuns:
     def _curves(self, match: Match) -> dict[str, list[float]]:
         if match.status != "done":
             return {}
-        attacks = filter(None, map(self.results.receipt, match.attack_stages[:2]))
+        attacks = filter(None, map(self.results.stage_result, match.attack_stages[:2]))
         curves = {f"attack.{n}": curve for found in attacks for n, curve in found.curves.items()}
-        release = self.results.receipt(match.stages[1])
+        release = self.results.stage_result(match.stages[1])
         trained = release.values["curves"] if release else {}
         tried = [point for point in (match.search.points if match.search else ()) if point.accuracy]
         for point in tried:
@@ -175,8 +177,10 @@ class MatchRuns:
 
     def _fill(self, run: Any, match: Match, roster: Roster, tags: dict[str, str]) -> None:
         scores = {**match.scores, "seconds": match.seconds}
-        for sheet in (sheet for sheet in self.info.sheets if sheet.name == match.track):
-            scores |= magnified(match.scores, sheet)
+        for track_info in (
+            track_info for track_info in self.info.tracks if track_info.name == match.track
+        ):
+            scores |= magnified(match.scores, track_info)
         if match.effort:
             scores |= {"budget": match.effort.budget, "last_gain": match.effort.last_gain}
         points = [(name, value, 0) for name, value in scores.items() if value is not None]

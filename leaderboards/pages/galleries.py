@@ -9,7 +9,7 @@ from PIL import Image
 from arena.leaderboards.tables import wording
 from arena.ranking.boards import Board
 from arena.store.records import UNDEFENDED, Match
-from arena.store.sheets import Figure, Gallery
+from arena.store.tracks import Figure, Gallery
 
 MAX_PICTURED = 30
 _WIDTH, _LABEL_WIDTH, _GAP = 8.4, 2.0, 0.04
@@ -27,14 +27,14 @@ class FilledGallery:
 
 def galleries(board: Board, source: PictureSource) -> Iterator[FilledGallery]:
     """The strongest attack's pictures for the first seed: the undefended model's, then by rank."""
-    sheet = board.sheet
+    track_info = board.track_info
     ranked = [(s, row) for s, row in zip(board.standings, board.rows, strict=True) if row["rank"]]
     ranked.sort(key=lambda pair: pair[0].name != UNDEFENDED)
-    for gallery in sheet.galleries if ranked else ():
+    for gallery in track_info.galleries if ranked else ():
         wanted = [(figure, ranked[0][0]) for figure in gallery.once]
         for standing, row in ranked[:MAX_PICTURED]:
             attack = wording.attack_name(row["attack"], row["epoch"])
-            caption = f"{attack}, {wording.number(sheet.ranking, row[sheet.ranks_by])}"
+            caption = f"{attack}, {wording.number(track_info.ranking, row[track_info.ranks_by])}"
             wanted.append((Figure(gallery.each, standing.name, caption), standing))
         figures = [
             (figure, png)

@@ -9,7 +9,7 @@ from safetensors.numpy import load
 
 from arena.store.cache import StageCache
 from arena.store.records import Match
-from arena.store.sheets import Sheet
+from arena.store.tracks import TrackInfo
 
 Pictures = dict[str, np.ndarray]
 _GAP, _GREEN = 2, (0, 190, 120)
@@ -17,8 +17,10 @@ _GAP, _GREEN = 2, (0, 190, 120)
 
 def pictures_of(match: Match, results: StageCache) -> Pictures:
     """Empty for a match that is unfinished, or that someone else's store holds."""
-    receipt = results.receipt(match.stages[0]) if match.status == "done" and match.stages else None
-    content = receipt and results.tensors(match.stages[0], receipt)
+    stage_result = (
+        results.stage_result(match.stages[0]) if match.status == "done" and match.stages else None
+    )
+    content = stage_result and results.tensors(match.stages[0], stage_result)
     arrays = load(content) if content else {}
     prefix = "pictures/"
     return {name[len(prefix) :]: a for name, a in arrays.items() if name.startswith(prefix)}
@@ -53,11 +55,14 @@ def real_places(pictures: Pictures, names: Sequence[str]) -> np.ndarray:
     return found[..., 0, 0, 0].astype(bool)
 
 
-def thumbnail(match: Match, results: StageCache, sheet: Sheet) -> Image.Image | None:
+def thumbnail(match: Match, results: StageCache, track_info: TrackInfo) -> Image.Image | None:
     pictures = pictures_of(match, results)
-    if (rows := arranged(pictures, sheet.thumbnail)) is None:
+    if (rows := arranged(pictures, track_info.thumbnail)) is None:
         return None
-    image, zoom = mosaic(rows, real_places(pictures, sheet.thumbnail)), max(1, 96 // rows.shape[-2])
+    image, zoom = (
+        mosaic(rows, real_places(pictures, track_info.thumbnail)),
+        max(1, 96 // rows.shape[-2]),
+    )
     return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
 
 

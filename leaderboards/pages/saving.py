@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from arena.hashing import digest
 from arena.leaderboards.pages.report import Report, file_patterns
 from arena.ranking.boards import boards_of
-from arena.store.output import Output, Played
+from arena.store.output import Output, StoredBoard
 
 REPORTS = "reports"
 
@@ -21,7 +21,7 @@ def claim_reports(output: Output, tracks: Mapping[str, Collection[str]]) -> None
     output.files.claim(place + name for place, own in places.items() for name in file_patterns(own))
 
 
-def save_reports(run: Sequence[Played]) -> dict[str, Report]:
+def save_reports(run: Sequence[StoredBoard]) -> dict[str, Report]:
     """Returns each board's, by its id."""
     output = run[0].output
 

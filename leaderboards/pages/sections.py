@@ -11,7 +11,7 @@ from arena.leaderboards.tables.formats import as_csv, as_latex
 from arena.leaderboards.tables.listing import COSTS, Listing
 from arena.notices import without_paths
 from arena.ranking.boards import Board
-from arena.ranking.standings import Opponent, Series, Standing
+from arena.ranking.standings import AttackResults, Opponent, Standing
 
 
 def board_section(page: Page, listing: Listing, pictures: PictureSource) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def board_section(page: Page, listing: Listing, pictures: PictureSource) -> dict
     from arena.leaderboards.pages.plots import plots  # matplotlib is slow to import.
 
     (board,), table = listing.boards, listing.table()
-    track, drawn, filled = board.sheet.name, plots(board), list(galleries(board, pictures))
+    track, drawn, filled = board.track_info.name, plots(board), list(galleries(board, pictures))
     links = downloads(page, track, listing, {f"{track}-{n}": plot for n, plot in drawn.items()})
     for gallery in filled[:1]:
         name = f"{track}-pictures.pdf"
@@ -53,16 +53,16 @@ def downloads(
     return {Path(name).name: page.offer(name, content) for name, content in files.items()}
 
 
-def _leak(series: Series) -> float:
+def _leak(series: AttackResults) -> float:
     """From 0 for a guess to 1 for a perfect attack."""
-    sheet = series.sheet
-    score = series.mean(sheet.ranks_by) or 0.0
-    if sheet.ranking.digits is None:
-        return score if sheet.ranking.private == "lower" else 1 - score
-    guess = series.mean(sheet.controls[0]) if sheet.controls else None
+    track_info = series.track_info
+    score = series.mean(track_info.ranks_by) or 0.0
+    if track_info.ranking.digits is None:
+        return score if track_info.ranking.private == "lower" else 1 - score
+    guess = series.mean(track_info.controls[0]) if track_info.controls else None
     if guess is None or min(score, guess) < 0 or max(score, guess) == 0:
         return 0
-    leaks = series.privacy < sheet.ranking.privacy(guess)
+    leaks = series.privacy < track_info.ranking.privacy(guess)
     return leaks * float(1 - (min(score, guess) / max(score, guess)) ** 0.5)
 
 
@@ -76,7 +76,9 @@ def _matrix(board: Board) -> dict[str, Any]:
             failed = any(match.status == "failed" for match in own)
             return {"text": "failed" if failed else text, "leak": 0, "strongest": False}
         return {
-            "text": wording.number(board.sheet.ranking, series.mean(board.sheet.ranks_by)),
+            "text": wording.number(
+                board.track_info.ranking, series.mean(board.track_info.ranks_by)
+            ),
             "leak": round(_leak(series), 2),
             "strongest": not standing.missing and opponent == standing.strongest,
         }

@@ -13,7 +13,7 @@ from arena.errors import InputError, require
 from arena.hashing import digest
 from arena.migration.records import upgraded_record
 from arena.store.records import Entry, Match, from_json, to_json
-from arena.store.sheets import ROW_FIELDS
+from arena.store.tracks import ROW_FIELDS
 
 MAX_BYTES = 2**22
 RECORD_FILES = [f"*-{'[0-9a-f]' * 6}.{ending}" for ending in ("json", "py", "*.png")]
@@ -23,7 +23,7 @@ FileName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class RecordedRun:
     """One defense's matches on one track, as one machine played them."""
 
     command: str
@@ -59,7 +59,7 @@ class Record:
     """The hardware of the submission that these figures, a maintainer's replay, confirmed."""
     entry: Entry
     opponents: list[Entry]
-    runs: Annotated[list[Run], Field(min_length=1)]
+    runs: Annotated[list[RecordedRun], Field(min_length=1)]
 
     @property
     def file(self) -> str:

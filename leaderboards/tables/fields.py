@@ -9,11 +9,11 @@ from arena.ranking.rows import Row
 from arena.ranking.standings import Standing
 from arena.ranking.studies import spelt
 from arena.store.records import Entry
-from arena.store.sheets import Column
+from arena.store.tracks import Column
 
 
 @dataclass(frozen=True)
-class Line:
+class TableRow:
     """A row of a board or of its matches, and the entries behind it."""
 
     row: Row
@@ -33,14 +33,14 @@ class Line:
 class Field:
     heading: str
     numeric: bool
-    value: Callable[[Line], Any]
-    text: Callable[[Line], str]
+    value: Callable[[TableRow], Any]
+    text: Callable[[TableRow], str]
 
 
 def plain(name: str, heading: str = "", form: str = "", numeric: bool = True) -> Field:
     """A field of the row, in a format such as "{:,}", or else as it comes."""
 
-    def text(line: Line) -> str:
+    def text(line: TableRow) -> str:
         value = line.row.get(name)
         return "" if value is None else form.format(value) if form else spelt(value)
 
@@ -48,7 +48,7 @@ def plain(name: str, heading: str = "", form: str = "", numeric: bool = True) ->
 
 
 def score(column: Column) -> Field:
-    def text(line: Line) -> str:
+    def text(line: TableRow) -> str:
         known = line.has_scores or (column is wording.ACCURACY and not line.is_match)
         if line.row.get(f"{column.name}_ci") is not None:
             return wording.over_seeds(column, line.standing.by_seed(column.name))
@@ -59,38 +59,38 @@ def score(column: Column) -> Field:
 
 
 def parameter(role: str, key: str) -> Field:
-    def own(line: Line) -> dict[str, Any]:
+    def own(line: TableRow) -> dict[str, Any]:
         if role == "attack":
             return line.attack.parameters if line.attack else {}
         return dict(line.row["parameters"])
 
-    def text(line: Line) -> str:
+    def text(line: TableRow) -> str:
         values = own(line)
         return "" if key not in values else "none" if values[key] is None else spelt(values[key])
 
     return Field(key, True, lambda line: own(line).get(key), text)
 
 
-def _worded(heading: str, text: Callable[[Line], str]) -> Field:
+def _worded(heading: str, text: Callable[[TableRow], str]) -> Field:
     return Field(heading, False, text, text)
 
 
-def _rank(line: Line) -> str:
+def _rank(line: TableRow) -> str:
     return f"{'=' * line.row['tied']}{line.row['rank'] or '–'}"
 
 
-def _attack(line: Line) -> str:
+def _attack(line: TableRow) -> str:
     return wording.attack_name(line.row["attack"], line.row["epoch"])
 
 
-def _notes(line: Line) -> str:
+def _notes(line: TableRow) -> str:
     row = line.row
     if not line.is_match:
         return ", ".join(wording.remarks(row))
     return ", ".join(row["flags"]) if line.has_scores else str(row["error"] or row["status"])
 
 
-def _chosen(line: Line) -> str:
+def _chosen(line: TableRow) -> str:
     """The value of each tuned parameter, or its least and greatest over the seeds."""
     cells, searches = [], line.standing.searches
     for key in searches[0].chosen if searches else ():
@@ -125,7 +125,7 @@ _DERIVED = {
 }
 
 
-def fields_of(lines: Sequence[Line], columns: Sequence[Column]) -> dict[str, Field]:
+def fields_of(lines: Sequence[TableRow], columns: Sequence[Column]) -> dict[str, Field]:
     """All that these lines can show, by name."""
     own = {name: plain(name, numeric=numeric) for name, numeric in _in_rows(lines)}
     own |= {name: field for name, field in _WORDED.items() if name in own}
@@ -138,6 +138,6 @@ def fields_of(lines: Sequence[Line], columns: Sequence[Column]) -> dict[str, Fie
     return own
 
 
-def _in_rows(lines: Sequence[Line]) -> Iterator[tuple[str, bool]]:
+def _in_rows(lines: Sequence[TableRow]) -> Iterator[tuple[str, bool]]:
     for name in dict.fromkeys(name for line in lines for name in line.row):
         yield name, any(type(line.row.get(name)) in (int, float) for line in lines)

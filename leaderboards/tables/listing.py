@@ -6,13 +6,13 @@ from functools import cached_property
 
 from arena.errors import unknown
 from arena.leaderboards.tables import wording
-from arena.leaderboards.tables.fields import Field, Line, fields_of
+from arena.leaderboards.tables.fields import Field, TableRow, fields_of
 from arena.ranking.boards import Board
 from arena.ranking.rows import Row
 from arena.ranking.selection import names
 from arena.ranking.studies import described, differences, in_order
 from arena.store.records import Entry
-from arena.store.sheets import Column
+from arena.store.tracks import Column
 
 COSTS = ("defense", "cut", "bytes_sent", "client_macs", "training_time")
 
@@ -38,7 +38,7 @@ class Listing:
         return differences([board.info for board in self.boards])
 
     @cached_property
-    def lines(self) -> list[Line]:
+    def lines(self) -> list[TableRow]:
         lines = [line for board in in_order(self.boards) for line in self._lines_of(board)]
         return [
             line
@@ -46,18 +46,18 @@ class Listing:
             if not self.attacks or any(line.attack and names(a, line.attack) for a in self.attacks)
         ]
 
-    def _lines_of(self, board: Board) -> Iterator[Line]:
+    def _lines_of(self, board: Board) -> Iterator[TableRow]:
         keys = self._keys[board.info.id]
         place = keys | {"board": board.info.id} if self.name_boards or len(self._keys) > 1 else {}
         standings = {standing.name: standing for standing in board.standings}
         entries = board.standings[0].roster.entries.values()
         attacks = {entry.label: entry for entry in entries if entry.role == "attack"}
         for row in board.match_rows() if self.matches else board.rows:
-            yield Line(place | row, standings[row["defense"]], attacks.get(row["attack"]))
+            yield TableRow(place | row, standings[row["defense"]], attacks.get(row["attack"]))
 
     @cached_property
     def _scores(self) -> list[Column]:
-        return list({c.name: c for board in self.boards for c in board.sheet.columns}.values())
+        return list({c.name: c for board in self.boards for c in board.track_info.columns}.values())
 
     @cached_property
     def _fields(self) -> dict[str, Field]:
@@ -85,7 +85,7 @@ class Listing:
         fields = self._named(self.columns or self._usual_columns()).values()
         titles = dict.fromkeys(board.info.name for board in self.boards)
         return wording.Table(
-            title=f"{', '.join(titles)}: {self.boards[0].sheet.title.lower()}",
+            title=f"{', '.join(titles)}: {self.boards[0].track_info.title.lower()}",
             headings=[field.heading for field in fields],
             numeric=[field.numeric for field in fields],
             cells=[[field.text(line) for field in fields] for line in self.lines],

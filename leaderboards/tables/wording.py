@@ -11,7 +11,7 @@ from arena.ranking.boards import Board
 from arena.ranking.rows import Row
 from arena.ranking.statistics import sampling_error, spread
 from arena.store.records import UNDEFENDED
-from arena.store.sheets import Column
+from arena.store.tracks import Column
 
 ACCURACY = Column(name="accuracy", heading="Accuracy", private="higher")
 FLAGS = {
@@ -147,7 +147,10 @@ def notes(board: Board, signs: bool = True) -> list[str]:
             "Uninformative (no better than the controls on the undefended model): "
             f"{', '.join(board.uninformative)}."
         )
-    present, meanings = {flag for row in rows for flag in row["flags"]}, FLAGS | board.sheet.flags
+    present, meanings = (
+        {flag for row in rows for flag in row["flags"]},
+        FLAGS | board.track_info.flags,
+    )
     lines += [f"{flag}: {meaning}." for flag, meaning in meanings.items() if flag in present]
     reasons: dict[tuple[str, str], list[str]] = {}
     for row in rows:
@@ -166,7 +169,9 @@ def _track_notes(board: Board) -> list[str]:
         return []
     row = next((row for row in complete if row["defense"] == UNDEFENDED), complete[0])
     return [
-        note.text.format(*(number(board.sheet.by_name[name], row[name]) for name in note.scores))
-        for note in board.sheet.notes
+        note.text.format(
+            *(number(board.track_info.by_name[name], row[name]) for name in note.scores)
+        )
+        for note in board.track_info.notes
         if all(row[name] is not None for name in note.scores)
     ]

@@ -12,7 +12,7 @@ from arena.engine.planning.board_ids import board_id
 from arena.engine.planning.resolution import Choices
 from arena.engine.protocol.studies import Variant
 from arena.engine.protocol.values import as_toml
-from arena.engine.stages.graph import Setting
+from arena.engine.stages.graph import ResolvedProtocol
 from arena.plugins.identity import label
 from arena.store.output import Output
 from arena.store.records import BoardInfo
@@ -23,10 +23,14 @@ _NOT_THE_PROTOCOL = {"defenses", "attacks", "plugins", "seeds", "store", "resour
 
 
 def describe(
-    source: str | Path, variant: Variant, setting: Setting, choices: Choices, output: Output
+    source: str | Path,
+    variant: Variant,
+    resolved: ResolvedProtocol,
+    choices: Choices,
+    output: Output,
 ) -> BoardInfo:
-    protocol, data, test = variant.protocol, choices.data, setting.splits["test"]
-    earlier = output.boards.info(board := board_id(setting))
+    protocol, data, test = variant.protocol, choices.data, resolved.splits["test"]
+    earlier = output.boards.info(board := board_id(resolved))
     sources = [protocol.data.name if data is None else data]
     sources += filter(None, [protocol.data.source_data, protocol.classes.public_data])
     arguments = [str(source)]
@@ -44,16 +48,16 @@ def describe(
         name=protocol.name,
         note=protocol.note,
         accuracy_budget=protocol.accuracy_budget,
-        sheets=[track.sheet(setting) for track in TRACKS],
+        tracks=[track.track_info(resolved) for track in TRACKS],
         protocol=described,
         image_counts={
             role: len(images)
-            for role, images in setting.splits.roles.items()
+            for role, images in resolved.splits.roles.items()
             if len(images) and not role.startswith("evaluator_")
         },
         majority=int(test.labels.bincount().max()) / len(test),
-        epochs=setting.protocol.training.epochs,
-        class_names=list(setting.splits.class_names),
+        epochs=resolved.protocol.training.epochs,
+        class_names=list(resolved.splits.class_names),
         pictures_may_leave=protocol.share_pictures or all(map(is_public, sources)),
         versions=versions(),
         arguments=arguments,
@@ -61,7 +65,7 @@ def describe(
         plugins=sorted({*map(str, choices.plugins), *(earlier.plugins if earlier else ())}),
         folder=str(Path.cwd()),
         plugin_files=sorted({*files, *(earlier.plugin_files if earlier else ())}),
-        fingerprint=setting.splits.fingerprint,
+        fingerprint=resolved.splits.fingerprint,
         played=time.time(),
     )
 

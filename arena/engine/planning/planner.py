@@ -1,7 +1,7 @@
 """Which stages are wanted, given the protocol and the stages that have ended.
 
 `plan` is a pure function of those two, so every runner, every order of arrival and every rerun
-reaches the same stages. `Plan` calls it again only for the contests that a new result concerns.
+reaches the same stages. `Plan` calls it again only for the groups that a new result concerns.
 """
 
 from collections import defaultdict
@@ -14,7 +14,7 @@ from typing import Any
 from arena.api.attack import Attack
 from arena.api.defense import Defense
 from arena.engine.planning.searching import Broken, SettingSearch
-from arena.engine.stages.graph import Graph, Pairing, Setting, Unfinished
+from arena.engine.stages.graph import Graph, PlannedMatch, ResolvedProtocol, Unfinished
 from arena.engine.stages.release import Release
 from arena.engine.stages.stage import AnyStage, lineage
 from arena.errors import InputError
@@ -27,10 +27,10 @@ from arena.tracks.track import Track
 
 
 @dataclass(frozen=True, eq=False)
-class Contest:
+class MatchGroup:
     """One defense with one seed against the attacks of one track, on one board."""
 
-    setting: Setting
+    resolved: ResolvedProtocol
     track: Track
     defense: Entrant[Defense]
     attacks: Sequence[Entrant[Attack]]
@@ -44,13 +44,13 @@ class Contest:
 
 
 @dataclass(frozen=True)
-class Lineup:
+class PlannedGroup:
     release: Release
     """Gives the accuracy."""
-    pairings: Sequence[Pairing]
+    planned_matches: Sequence[PlannedMatch]
     awaited: frozenset[str]
-    """The stages on whose results the pairings may yet change."""
-    tryouts: Sequence[AnyStage] = ()
+    """The stages on whose results the matches may yet change."""
+    tuning_trials: Sequence[AnyStage] = ()
     """Those by which a search chooses the defense's setting."""
     search: Search | None = None
     most_to_come: int = 0
@@ -61,79 +61,87 @@ class Lineup:
     @property
     def is_provisional(self) -> bool:
         """Whether its stages only stand in for those of a setting that has not been chosen."""
-        return bool(self.tryouts) and self.search is None
+        return bool(self.tuning_trials) and self.search is None
 
 
-def plan(graph: Graph, contest: Contest) -> Lineup:
-    """The contest's matches. Their stages are added to the graph."""
-    if not contest.defense.ranges:
-        return _lineup(graph, contest)
-    if contest.settled:
-        chosen = with_values(contest.defense, contest.settled.chosen)
-        return replace(_lineup(replace(graph, defense=chosen), contest), search=contest.settled)
-    searcher = SettingSearch(graph, contest.guide)
+def plan(graph: Graph, group: MatchGroup) -> PlannedGroup:
+    """The group's matches. Their stages are added to the graph."""
+    if not group.defense.ranges:
+        return _planned_group(graph, group)
+    if group.settled:
+        chosen = with_values(group.defense, group.settled.chosen)
+        return replace(_planned_group(replace(graph, defense=chosen), group), search=group.settled)
+    searcher = SettingSearch(graph, group.guide)
     try:
         chosen, search = searcher.run()
     except (Unfinished, Broken):
-        stand_in = contest.graph(graph.setting, contest.defense, contest.seed)
-        lineup = _lineup(stand_in, contest)
-        per_tryout = len(stand_in.phases) + 2
-        most = lineup.most_to_come + len(stand_in.known) + searcher.most_tryouts * per_tryout
+        stand_in = group.graph(graph.resolved, group.defense, group.seed)
+        planned_group = _planned_group(stand_in, group)
+        per_trial = len(stand_in.phases) + 2
+        most = planned_group.most_to_come + len(stand_in.known) + searcher.most_trials * per_trial
         awaited = frozenset(graph.awaited)
-        return replace(lineup, awaited=awaited, tryouts=searcher.stages, most_to_come=most)
-    lineup = _lineup(replace(graph, defense=chosen), contest)
-    return replace(lineup, tryouts=searcher.stages, search=search)
+        return replace(
+            planned_group, awaited=awaited, tuning_trials=searcher.stages, most_to_come=most
+        )
+    planned_group = _planned_group(replace(graph, defense=chosen), group)
+    return replace(planned_group, tuning_trials=searcher.stages, search=search)
 
 
-def _lineup(graph: Graph, contest: Contest) -> Lineup:
+def _planned_group(graph: Graph, group: MatchGroup) -> PlannedGroup:
     release = graph.release()
-    pairings = list(contest.track.pairings(graph, contest.attacks))
-    most = sum(pairing.most_to_come for pairing in pairings)
-    return Lineup(release, pairings, frozenset(graph.awaited), most_to_come=most)
+    planned_matches = list(group.track.planned_matches(graph, group.attacks))
+    most = sum(planned_match.most_to_come for planned_match in planned_matches)
+    return PlannedGroup(release, planned_matches, frozenset(graph.awaited), most_to_come=most)
 
 
 class Plan:
     def __init__(
         self,
-        contests: Sequence[Contest],
+        groups: Sequence[MatchGroup],
         cache: StageCache,
-        recorded: Mapping[Setting, Iterable[Match]] | None = None,
+        recorded: Mapping[ResolvedProtocol, Iterable[Match]] | None = None,
     ) -> None:
         self.cache = cache
-        self.settings = list(dict.fromkeys(contest.setting for contest in contests))
+        self.protocols = list(dict.fromkeys(group.resolved for group in groups))
         """One for each board. Stages that boards have in common run once."""
         self.stages: dict[str, AnyStage] = {}
         """All that are wanted so far. Parents come before their children."""
         self.cached: set[str] = set()
         self.errors: dict[str, str | None] = {}
         """For each stage that has ended, why it failed."""
-        self.contests: dict[Contest, Lineup] = {}
+        self.groups: dict[MatchGroup, PlannedGroup] = {}
         self._checked: set[str] = set()
-        self._waiting: dict[str, list[Contest]] = defaultdict(list)
+        self._waiting: dict[str, list[MatchGroup]] = defaultdict(list)
         self._code: Memory = {}
-        self._efforts: dict[tuple[Setting, str, int], dict[tuple[str, int | None], Effort]] = {}
-        for setting, matches in (recorded or {}).items():
+        self._efforts: dict[
+            tuple[ResolvedProtocol, str, int], dict[tuple[str, int | None], Effort]
+        ] = {}
+        for resolved, matches in (recorded or {}).items():
             for match in matches:
                 if match.effort:
-                    own = self._efforts.setdefault((setting, match.defense, match.seed), {})
+                    own = self._efforts.setdefault((resolved, match.defense, match.seed), {})
                     own[match.attack, match.epoch] = match.effort
-        for contest in contests:
-            self._plan(contest)
+        for group in groups:
+            self._plan(group)
 
     @property
-    def setting(self) -> Setting:
+    def resolved(self) -> ResolvedProtocol:
         """The first board's, which outside a study is the only one."""
-        return self.settings[0]
+        return self.protocols[0]
 
     @property
-    def pairings(self) -> list[Pairing]:
-        return [pairing for planned in self.contests.values() for pairing in planned.pairings]
+    def planned_matches(self) -> list[PlannedMatch]:
+        return [
+            planned_match
+            for planned in self.groups.values()
+            for planned_match in planned.planned_matches
+        ]
 
     @property
     def plugins(self) -> list[Any]:
         """All that its stages may run, including those yet to be planned."""
-        entrants: list[Entrant[Any]] = [contest.defense for contest in self.contests]
-        entrants += [attack for contest in self.contests for attack in contest.attacks]
+        entrants: list[Entrant[Any]] = [group.defense for group in self.groups]
+        entrants += [attack for group in self.groups for attack in group.attacks]
         own = [member.plugin for entrant in entrants for member in entrant.members]
         return own + [plugin for stage in self.stages.values() for plugin in stage.plugins]
 
@@ -143,11 +151,15 @@ class Plan:
 
     @property
     def may_grow(self) -> bool:
-        return any(planned.awaited for planned in self.contests.values())
+        return any(planned.awaited for planned in self.groups.values())
 
     @property
     def most_to_come(self) -> int:
-        return sum(lineup.most_to_come for lineup in self.contests.values() if lineup.awaited)
+        return sum(
+            planned_group.most_to_come
+            for planned_group in self.groups.values()
+            if planned_group.awaited
+        )
 
     @property
     def failed(self) -> set[str]:
@@ -156,47 +168,56 @@ class Plan:
 
     @property
     def refused(self) -> int:
-        return sum(lineup.refusal is not None for lineup in self.contests.values())
+        return sum(planned_group.refusal is not None for planned_group in self.groups.values())
 
     def was_too_strong(self, stage: AnyStage) -> bool:
         """A setting that diverged has told its search what it needed, and is no failure."""
         if not self._diverged(stage):
             return False
-        played = [lineup for lineup in self.contests.values() if not lineup.is_provisional]
-        ends = [s for one in played for p in one.pairings for s in (one.release, p.stage, *p.tried)]
+        played = [
+            planned_group
+            for planned_group in self.groups.values()
+            if not planned_group.is_provisional
+        ]
+        ends = [
+            s
+            for one in played
+            for p in one.planned_matches
+            for s in (one.release, p.stage, *p.tried)
+        ]
         return all(needed.key != stage.key for needed in lineage(*ends))
 
-    def settle(self, stage: AnyStage, error: str | None) -> tuple[list[Contest], list[AnyStage]]:
-        """Hear that a stage has ended. Returns the contests planned anew, and the stages to add."""
+    def settle(self, stage: AnyStage, error: str | None) -> tuple[list[MatchGroup], list[AnyStage]]:
+        """Hear that a stage has ended. Returns the groups planned anew, and the stages to add."""
         self.errors[stage.key] = error
         due = [
-            contest
-            for contest in self._waiting.pop(stage.key, [])
-            if self.contests[contest].awaited <= self.errors.keys()
+            group
+            for group in self._waiting.pop(stage.key, [])
+            if self.groups[group].awaited <= self.errors.keys()
         ]
-        return due, [added for contest in due for added in self._plan(contest)]
+        return due, [added for group in due for added in self._plan(group)]
 
-    def _plan(self, contest: Contest) -> list[AnyStage]:
-        before, searches = len(self.stages), bool(contest.defense.ranges)
-        graph = contest.graph(
-            contest.setting,
-            contest.defense,
-            contest.seed,
+    def _plan(self, group: MatchGroup) -> list[AnyStage]:
+        before, searches = len(self.stages), bool(group.defense.ranges)
+        graph = group.graph(
+            group.resolved,
+            group.defense,
+            group.seed,
             known=self.stages,
             read=partial(self._read, searches=searches),
             diverged=self._diverged,
-            efforts=self._efforts.get((contest.setting, contest.defense.version, contest.seed), {}),
+            efforts=self._efforts.get((group.resolved, group.defense.version, group.seed), {}),
         )
         try:
             with remembering(self._code):
-                lineup = plan(graph, contest)
+                planned_group = plan(graph, group)
         except InputError as error:
-            if contest not in self.contests:  # Nothing has run yet.
+            if group not in self.groups:  # Nothing has run yet.
                 raise
-            lineup = replace(self.contests[contest], awaited=frozenset(), refusal=str(error))
-        self.contests[contest] = lineup
-        for key in lineup.awaited:
-            self._waiting[key].append(contest)
+            planned_group = replace(self.groups[group], awaited=frozenset(), refusal=str(error))
+        self.groups[group] = planned_group
+        for key in planned_group.awaited:
+            self._waiting[key].append(group)
         added = list(islice(reversed(self.stages.values()), len(self.stages) - before))
         return [stage for stage in reversed(added) if not self._has_ended(stage, searches)]
 
@@ -213,7 +234,7 @@ class Plan:
         return stage.key in self.errors
 
     def _divergence(self, stage: AnyStage) -> str | None:
-        unfinished = (one for one in lineage(stage) if self.cache.receipt(one.key) is None)
+        unfinished = (one for one in lineage(stage) if self.cache.stage_result(one.key) is None)
         return next(filter(None, (self.cache.divergence(one.key) for one in unfinished)), None)
 
     def _diverged(self, stage: AnyStage) -> bool:

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from arena.api.defense import parts
 from arena.engine.planning.admission import admit
-from arena.engine.planning.planner import Contest, Plan
-from arena.engine.stages.graph import Pairing, Setting
+from arena.engine.planning.planner import MatchGroup, Plan
+from arena.engine.stages.graph import PlannedMatch, ResolvedProtocol
 from arena.engine.stages.stage import AnyStage, lineage
 from arena.notices import notice
 from arena.store.output import Output
@@ -24,51 +24,53 @@ class Recorder:
         self,
         output: Output,
         info: BoardInfo,
-        setting: Setting,
+        resolved: ResolvedProtocol,
         plan: Plan,
         on_match: Callable[[Match, Roster], None],
     ) -> None:
         self.output, self.info, self.plan, self.on_match = output, info, plan, on_match
-        self.setting, self.roster = setting, Roster([])
+        self.resolved, self.roster = resolved, Roster([])
         self.written: dict[str, Match] = {}
-        self.waiting: dict[str, list[tuple[Contest, Pairing]]] = defaultdict(list)
+        self.waiting: dict[str, list[tuple[MatchGroup, PlannedMatch]]] = defaultdict(list)
         self.score_versions = {
-            sheet.name: {column.name: column.version for column in sheet.columns if column.version}
-            for sheet in info.sheets
+            track_info.name: {
+                column.name: column.version for column in track_info.columns if column.version
+            }
+            for track_info in info.tracks
         }
 
     def begin(self) -> None:
-        boards, board, contests = self.output.boards, self.info.id, self._own(self.plan.contests)
+        boards, board, groups = self.output.boards, self.info.id, self._own(self.plan.groups)
         before = boards.roster(board)[0]
-        defenses = {contest.defense.version: contest.defense for contest in contests}
-        attacks = {attack.version: attack for contest in contests for attack in contest.attacks}
+        defenses = {group.defense.version: group.defense for group in groups}
+        attacks = {attack.version: attack for group in groups for attack in group.attacks}
         changed, remarks = admit(before, defenses.values(), attacks.values(), self.info.played)
         boards.write(board, self.info, *changed)
         self.roster = Roster([*before.entries.values(), *changed])
         self.written = {slot: m for slot, m in before.records.items() if not before.was_dropped(m)}
         for remark in remarks:
             notice(remark)
-        self._follow(contests, announce=False)
+        self._follow(groups, announce=False)
 
-    def settled(self, stage: AnyStage, replanned: Iterable[Contest]) -> None:
-        for contest, pairing in self.waiting.pop(stage.key, []):
-            if any(pairing is planned for planned in self.plan.contests[contest].pairings):
-                self._record(contest, pairing, announce=True)
+    def settled(self, stage: AnyStage, replanned: Iterable[MatchGroup]) -> None:
+        for group, planned_match in self.waiting.pop(stage.key, []):
+            if any(planned_match is planned for planned in self.plan.groups[group].planned_matches):
+                self._record(group, planned_match, announce=True)
         self._follow(self._own(replanned), announce=True)
 
-    def _own(self, contests: Iterable[Contest]) -> list[Contest]:
-        return [contest for contest in contests if contest.setting is self.setting]
+    def _own(self, groups: Iterable[MatchGroup]) -> list[MatchGroup]:
+        return [group for group in groups if group.resolved is self.resolved]
 
-    def _follow(self, contests: Iterable[Contest], announce: bool) -> None:
-        for contest in contests:
-            for pairing in self.plan.contests[contest].pairings:
-                self._record(contest, pairing, announce)
-                for stage in self._ends(contest, pairing):
+    def _follow(self, groups: Iterable[MatchGroup], announce: bool) -> None:
+        for group in groups:
+            for planned_match in self.plan.groups[group].planned_matches:
+                self._record(group, planned_match, announce)
+                for stage in self._ends(group, planned_match):
                     if stage.key not in self.plan.errors:
-                        self.waiting[stage.key].append((contest, pairing))
+                        self.waiting[stage.key].append((group, planned_match))
 
-    def _record(self, contest: Contest, pairing: Pairing, announce: bool) -> None:
-        match = self._match(contest, pairing)
+    def _record(self, group: MatchGroup, planned_match: PlannedMatch, announce: bool) -> None:
+        match = self._match(group, planned_match)
         old = self.written.get(match.slot)
         if old is None or replace(old, played=match.played) != match:
             self.written[match.slot] = match
@@ -76,56 +78,67 @@ class Recorder:
             if announce and match.status != "pending":
                 self.on_match(match, self.roster)
 
-    def _ends(self, contest: Contest, pairing: Pairing) -> list[AnyStage]:
-        lineup = self.plan.contests[contest]
-        if lineup.is_provisional:
-            return list(lineup.tryouts)
-        return [pairing.stage, lineup.release, *pairing.tried]
+    def _ends(self, group: MatchGroup, planned_match: PlannedMatch) -> list[AnyStage]:
+        planned_group = self.plan.groups[group]
+        if planned_group.is_provisional:
+            return list(planned_group.tuning_trials)
+        return [planned_match.stage, planned_group.release, *planned_match.tried]
 
-    def _match(self, contest: Contest, pairing: Pairing) -> Match:
-        lineup, errors, cache = self.plan.contests[contest], self.plan.errors, self.output.results
-        ends = self._ends(contest, pairing)
-        # A search's tryouts belong to the defense, and outlive any attack.
-        played = () if lineup.is_provisional else (*lineage(pairing.stage), *lineage(*ends))
+    def _match(self, group: MatchGroup, planned_match: PlannedMatch) -> Match:
+        planned_group, errors, cache = (
+            self.plan.groups[group],
+            self.plan.errors,
+            self.output.results,
+        )
+        ends = self._ends(group, planned_match)
+        # A search's trials belong to the defense, and outlive any attack.
+        played = (
+            () if planned_group.is_provisional else (*lineage(planned_match.stage), *lineage(*ends))
+        )
         attacking = _attacking(played)
-        bypassed = any(map(contest.track.bypasses, parts(contest.defense.plugin)))
-        signs = [*["naive"] * (not pairing.attack.plugin.adaptive), *["bypassed"] * bypassed]
+        bypassed = any(map(group.track.bypasses, parts(group.defense.plugin)))
+        signs = [*["naive"] * (not planned_match.attack.plugin.adaptive), *["bypassed"] * bypassed]
         match = Match(
-            track=contest.track.name,
-            defense=contest.defense.version,
-            attack=pairing.attack.version,
-            seed=contest.seed,
-            epoch=pairing.epoch,
+            track=group.track.name,
+            defense=group.defense.version,
+            attack=planned_match.attack.version,
+            seed=group.seed,
+            epoch=planned_match.epoch,
             status="pending",
-            flags=list(dict.fromkeys([*signs, *pairing.flags])),
-            effort=pairing.effort,
-            stages=[stage.key for stage in lineage(*ends, *lineup.tryouts)],
+            flags=list(dict.fromkeys([*signs, *planned_match.flags])),
+            effort=planned_match.effort,
+            stages=[stage.key for stage in lineage(*ends, *planned_group.tuning_trials)],
             attack_stages=[stage.key for stage in attacking],
             played=self.info.played,
         )
         failures = [errors[s.key] for s in (*ends[1:2], *ends) if errors.get(s.key)]
-        if lineup.is_provisional:  # Its search goes on, or has stopped at its last tryouts.
-            failures = [] if lineup.awaited else failures[::-1]
-        if error := lineup.refusal or next(iter(failures), None):
+        if planned_group.is_provisional:  # Its search goes on, or has stopped at its last trials.
+            failures = [] if planned_group.awaited else failures[::-1]
+        if error := planned_group.refusal or next(iter(failures), None):
             return replace(match, status="failed", error=error)
-        if lineup.awaited or not all(stage.key in errors for stage in ends):
+        if planned_group.awaited or not all(stage.key in errors for stage in ends):
             return match
-        verdict, price = pairing.stage.stored_values(cache), lineup.release.stored_values(cache)
-        if verdict is None or price is None:
+        measured, price = (
+            planned_match.stage.stored_values(cache),
+            planned_group.release.stored_values(cache),
+        )
+        if measured is None or price is None:
             return replace(match, status="failed", error=_VANISHED)
-        if verdict.objection:
-            return replace(match, status="failed", error=verdict.objection)
-        receipts = [cache.receipt(stage.key) for stage in attacking if stage.kind == "attack"]
-        flags = list(dict.fromkeys([*match.flags, *verdict.flags]))
+        if measured.objection:
+            return replace(match, status="failed", error=measured.objection)
+        stage_results = [
+            cache.stage_result(stage.key) for stage in attacking if stage.kind == "attack"
+        ]
+        flags = list(dict.fromkeys([*match.flags, *measured.flags]))
         return replace(
             match,
             status="done",
-            scores={"accuracy": price.accuracy, **price.costs, **verdict.scores},
+            scores={"accuracy": price.accuracy, **price.costs, **measured.scores},
             score_versions=self.score_versions[match.track],
-            flags=pairing.effort.settle(flags) if pairing.effort else flags,
+            flags=planned_match.effort.settle(flags) if planned_match.effort else flags,
             guarantee=price.guarantee,
-            seconds=sum(receipt.seconds for receipt in receipts if receipt),
-            search=lineup.search,
+            seconds=sum(stage_result.seconds for stage_result in stage_results if stage_result),
+            search=planned_group.search,
         )
 
 

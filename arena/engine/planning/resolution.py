@@ -1,4 +1,4 @@
-"""Resolving a protocol into plugins, data and contests. Bad input stops here."""
+"""Resolving a protocol into plugins, data and groups. Bad input stops here."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,11 +12,11 @@ from arena.api.model import Model
 from arena.api.score import Score
 from arena.data.splits import Splits
 from arena.engine.planning.board_ids import board_id
-from arena.engine.planning.planner import Contest
+from arena.engine.planning.planner import MatchGroup
 from arena.engine.protocol.data import load_splits
 from arena.engine.protocol.schema import Protocol
 from arena.engine.protocol.studies import Variant
-from arena.engine.stages.graph import Setting
+from arena.engine.stages.graph import ResolvedProtocol
 from arena.errors import InputError, require, unknown
 from arena.hashing import digest
 from arena.notices import examples, notice
@@ -24,7 +24,7 @@ from arena.plugins import registry
 from arena.plugins.entrants import Entrant, instantiate, resolve
 from arena.plugins.models import check_cut, model_from
 from arena.store.records import UNDEFENDED, Search
-from arena.store.sheets import ROW_FIELDS
+from arena.store.tracks import ROW_FIELDS
 from arena.tracks.catalogue import GUIDE, TRACKS, track_of
 
 MAX_MATCHES = 20_000
@@ -47,8 +47,8 @@ class Choices:
 
 def resolve_variants(
     variants: Sequence[Variant], choices: Choices, cache: Path | None
-) -> list[Contest]:
-    """The contests of every board. Each has its board's `Setting`."""
+) -> list[MatchGroup]:
+    """The groups of every board. Each has its board's `ResolvedProtocol`."""
     loaded: dict[str, Splits] = {}
 
     def load(protocol: Protocol) -> Splits:
@@ -58,24 +58,24 @@ def resolve_variants(
             loaded[key] = load_splits(protocol, source, cache)
         return loaded[key]
 
-    contests: list[Contest] = []
+    groups: list[MatchGroup] = []
     boards: dict[str, str] = {}
     for variant in variants:
         own = _resolve(variant, choices, load, len(variants))
-        board, name = board_id(own[0].setting), own[0].setting.variant
+        board, name = board_id(own[0].resolved), own[0].resolved.variant
         require(
             board not in boards,
             f"{boards.get(board)} and {name} are one and the same board. A study varies the data, "
             "the model, the training or an attack; sweep a defense, as in laplace(scale=[1, 2])",
         )
         boards[board] = name
-        contests += own
-    return contests
+        groups += own
+    return groups
 
 
 def _resolve(
     variant: Variant, choices: Choices, load: Callable[[Protocol], Splits], boards: int
-) -> list[Contest]:
+) -> list[MatchGroup]:
     protocol = variant.protocol
     _check_defaults(protocol)
     listed = _playable_defenses(protocol) if choices.defenses is None else choices.defenses
@@ -99,20 +99,27 @@ def _resolve(
         check_cut(model, cut, splits["private"].shape, splits.classes())
     added = {s.label: s for s in scores if s.label not in registry.built_in(Score)}
     name = ", ".join(f"{key}={value}" for key, value in variant.varied.items())
-    setting = Setting(protocol=protocol, splits=splits, models=models, scores=added, variant=name)
+    resolved = ResolvedProtocol(
+        protocol=protocol, splits=splits, models=models, scores=added, variant=name
+    )
     by_track = {t: [a for a in attacks if track_of(type(a.plugin)) is t] for t in TRACKS}
     for track, own in by_track.items():
-        names = [*ROW_FIELDS, *(column.name for column in track.sheet(setting).columns)]
+        names = [*ROW_FIELDS, *(column.name for column in track.track_info(resolved).columns)]
         twins = sorted({name for name in names if names.count(name) > 1})
         require(not twins, f"A board has a field called {''.join(twins[:1])}; rename that score")
         if own:
-            track.check(setting, own)
+            track.check(resolved, own)
     several = [defense.label for defense in defenses if len(defense.ranges) > 1]
     if several and any(own for track, own in by_track.items() if track is not GUIDE):
         notice(f"The {GUIDE.name} track alone chooses among the settings of {examples(several)}")
     return [
-        Contest(
-            setting, track, defense, own, seed, settled=choices.settled.get((defense.version, seed))
+        MatchGroup(
+            resolved,
+            track,
+            defense,
+            own,
+            seed,
+            settled=choices.settled.get((defense.version, seed)),
         )
         for seed in range(protocol.seeds)
         for defense in defenses

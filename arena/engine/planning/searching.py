@@ -1,6 +1,6 @@
 """Searching a defense's settings for the most private one within the accuracy budget.
 
-A search is replayed from its start whenever a tryout ends, and reads each tryout from the store.
+A search is replayed from its start whenever a trial ends, and reads each trial from the store.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from arena.engine.stages.graph import Graph, Unfinished
 from arena.engine.stages.stage import AnyStage
 from arena.plugins.entrants import Entrant, resolve, with_values
 from arena.store.records import UNDEFENDED, Point, Search
-from arena.tracks.track import Track, Tried
+from arena.tracks.track import Track, TrialScores
 
 Position = tuple[float, ...]
 """Each tuned parameter's place in its range, from 0 to 1."""
@@ -20,14 +20,14 @@ BATCH, TRIALS_PER_PARAMETER, MOST_SAMPLED = 4, 6, 24
 
 
 class Broken(Exception):
-    """A tryout failed for another reason than that it diverged, so nothing can be chosen."""
+    """A trial failed for another reason than that it diverged, so nothing can be chosen."""
 
 
 @dataclass(frozen=True)
 class _Candidate:
     position: Position
     values: dict[str, float]
-    tried: Tried | None
+    tried: TrialScores | None
     """None if it diverged."""
     points_lost: float
     privacy: float
@@ -37,14 +37,14 @@ class _Candidate:
 class SettingSearch:
     def __init__(self, graph: Graph, guide: Track) -> None:
         self.graph, self.entrant, self.guide = graph, graph.defense, guide
-        self.budget = graph.setting.protocol.accuracy_budget
-        self.score = self.guide.sheet(graph.setting).ranking
+        self.budget = graph.resolved.protocol.accuracy_budget
+        self.score = self.guide.track_info(graph.resolved).ranking
         self._strongest: Position = (1,) * len(self.entrant.ranges)
         self.stages: list[AnyStage] = []
         self.candidates: dict[tuple[float, ...], _Candidate] = {}
 
     @property
-    def most_tryouts(self) -> int:
+    def most_trials(self) -> int:
         """Besides the undefended model's."""
         if len(self.entrant.ranges) > 1:
             return self._samples + 1 + FINAL_HALVINGS
@@ -61,7 +61,7 @@ class SettingSearch:
         return HALVINGS_WITHOUT_TRAINING if ends[0] == ends[1] else HALVINGS
 
     def run(self) -> tuple[Entrant[Defense], Search]:
-        """Raises Unfinished until every tryout that it needs has ended."""
+        """Raises Unfinished until every trial that it needs has ended."""
         best = self._along_one() if len(self.entrant.ranges) == 1 else self._among_several()
         fitting = [candidate for candidate in self.candidates.values() if candidate.fits]
         strongest = any(one.values == self._values_at(self._strongest) for one in fitting)
@@ -138,17 +138,19 @@ class SettingSearch:
         return replace(self.graph, defense=with_values(self.entrant, self._values_at(position)))
 
     def _try(self, *positions: Position) -> Sequence[_Candidate]:
-        control = self.guide.tryout(
+        control = self.guide.tuning_trial(
             replace(self.graph, defense=resolve(Defense, [UNDEFENDED], {})[0])
         )
-        tryouts = [self.guide.tryout(self._graph_at(position)) for position in positions]
-        self.stages += [control, *tryouts]
-        if (found := self.graph.values([control, *tryouts])) is None:
+        tuning_trials = [
+            self.guide.tuning_trial(self._graph_at(position)) for position in positions
+        ]
+        self.stages += [control, *tuning_trials]
+        if (found := self.graph.values([control, *tuning_trials])) is None:
             raise Unfinished
         undefended, *results = found
         candidates = []
-        for position, tryout, tried in zip(positions, tryouts, results, strict=True):
-            if undefended is None or (tried is None and not self.graph.diverged(tryout)):
+        for position, tuning_trial, tried in zip(positions, tuning_trials, results, strict=True):
+            if undefended is None or (tried is None and not self.graph.diverged(tuning_trial)):
                 raise Broken
             lost = round(100 * (undefended.accuracy - tried.accuracy), 9) if tried else 100.0
             privacy = self.score.privacy(tried.score) if tried else float("inf")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from arena.data.splits import Splits
-from arena.engine.planning.planner import Contest, Plan
+from arena.engine.planning.planner import MatchGroup, Plan
 from arena.engine.protocol.schema import ResourcesSection
 from arena.engine.runners.progress import Progress
 from arena.engine.runners.schedule import Schedule
@@ -36,9 +36,9 @@ class Job:
         cls,
         plan: Plan,
         begin: Callable[[], None],
-        on_settled: Callable[[AnyStage, list[Contest]], None] = lambda *_: None,
+        on_settled: Callable[[AnyStage, list[MatchGroup]], None] = lambda *_: None,
     ) -> Self:
-        """`on_settled` hears of each stage that ends, and of the contests then planned anew."""
+        """`on_settled` hears of each stage that ends, and of the groups then planned anew."""
         progress = Progress(plan.open, lambda: plan.may_grow)
 
         def settled(stage: AnyStage, error: str | None) -> list[AnyStage]:
@@ -50,9 +50,9 @@ class Job:
 
         return cls(
             schedule=Schedule(plan.open, settled),
-            splits={setting.splits.fingerprint: setting.splits for setting in plan.settings},
+            splits={resolved.splits.fingerprint: resolved.splits for resolved in plan.protocols},
             results=plan.cache,
-            resources=plan.setting.protocol.resources,
+            resources=plan.resolved.protocol.resources,
             progress=progress,
             begin=begin,
             plugins=plan.plugins,

@@ -13,7 +13,7 @@ from ray.tune.search import Searcher
 
 from arena.engine.runners.batches import check_batches
 from arena.engine.runners.job import Job
-from arena.engine.runners.parcel import failure_in, pack_parcel, pickled, run_trial
+from arena.engine.runners.payload import failure_in, pack_payload, pickled, run_trial
 from arena.engine.runners.preflight import check_nodes, unmet, worker_nodes
 from arena.engine.runners.ray_session import Session, environment
 from arena.engine.runners.retrying import Crash, Retries
@@ -143,7 +143,7 @@ def run_with_tune(job: Job, session: Session) -> None:
         return tune.PlacementGroupFactory([{"CPU": request.cpu, "GPU": request.gpu}])
 
     dispatcher = _Dispatcher(job, requests)
-    trainable = tune.with_parameters(run_trial, parcel=pack_parcel(job))
+    trainable = tune.with_parameters(run_trial, payload=pack_payload(job))
     job.begin()
     # Tune queues one trial at a time for a custom searcher, which would keep a cluster small.
     queued = max(slots, 16) if job.resources.autoscaling else slots

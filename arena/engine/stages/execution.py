@@ -14,11 +14,11 @@ import torch
 from arena import __version__
 from arena.api.context import Context, Loops, Monitor
 from arena.data.splits import Splits
-from arena.engine.stages.stage import AnyStage, Workbench
+from arena.engine.stages.stage import AnyStage, StageInputs
 from arena.errors import Diverged, explain
 from arena.hashing import checksum
 from arena.seeding import stream
-from arena.store.cache import Receipt, StageCache
+from arena.store.cache import StageCache, StageResult
 from arena.store.codec import pack, unpack
 from arena.store.volume import StoreError
 from arena.training import devices
@@ -146,9 +146,9 @@ def _run(
     ctx = Context(device, monitor=monitor)
     # Not the key: every defense then meets the same shards and batches, which steadies ranks.
     with stream(stage.seed, stage.name):
-        values, tensors = stage.run(Workbench(splits, results, ctx))
+        values, tensors = stage.run(StageInputs(splits, results, ctx))
     content = pack(tensors)
-    receipt = Receipt(
+    stage_result = StageResult(
         label=stage.label,
         values=asdict(values),
         curves=dict(ctx.curves),
@@ -163,4 +163,4 @@ def _run(
         },
         tensors=checksum(content),
     )
-    results.publish(stage.key, receipt, content)
+    results.publish(stage.key, stage_result, content)

@@ -21,7 +21,7 @@ from arena.data.splits import Splits
 from arena.engine.protocol.schema import Protocol
 from arena.engine.stages.prior import PublicGan
 from arena.engine.stages.release import Release, released_parts
-from arena.engine.stages.stage import AnyStage, Stage, Verdict
+from arena.engine.stages.stage import AnyStage, MatchScores, Stage
 from arena.engine.stages.training import Train
 from arena.errors import InputError, explain, require
 from arena.plugins.entrants import Entrant
@@ -34,7 +34,7 @@ V = TypeVar("V")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Setting:
+class ResolvedProtocol:
     """A protocol with its names resolved."""
 
     protocol: Protocol
@@ -61,11 +61,11 @@ class Setting:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pairing:
+class PlannedMatch:
     """The stages of one match."""
 
     attack: Entrant[Attack]
-    stage: Stage[Verdict, Any]
+    stage: Stage[MatchScores, Any]
     """Gives the leakage."""
     epoch: int | None = None
     flags: tuple[str, ...] = ()
@@ -87,7 +87,7 @@ class Graph:
     Equal stages are made once, so release-only defenses share the undefended model.
     """
 
-    setting: Setting
+    resolved: ResolvedProtocol
     defense: Entrant[Defense]
     seed: int
     known: dict[str, AnyStage] = field(default_factory=dict)
@@ -101,8 +101,8 @@ class Graph:
 
     def add(self, kind: type[S], name: str, seed: int | None = None, /, **fields: Any) -> S:
         seed = self.seed if seed is None else seed
-        text = ", ".join(filter(None, [name, self.setting.variant, f"seed {seed}" * bool(seed)]))
-        stage = kind(label=text, seed=seed, data=self.setting.splits.fingerprint, **fields)
+        text = ", ".join(filter(None, [name, self.resolved.variant, f"seed {seed}" * bool(seed)]))
+        stage = kind(label=text, seed=seed, data=self.resolved.splits.fingerprint, **fields)
         known = self.known.setdefault(stage.key, stage)
         assert isinstance(known, kind)
         return known
@@ -123,7 +123,7 @@ class Graph:
 
     @cached_property
     def phases(self) -> list[Phase]:
-        training, splits = self.setting.protocol.training, self.setting.splits
+        training, splits = self.resolved.protocol.training, self.resolved.splits
         name = self.defense.label
         try:
             phases = plan_phases(
@@ -146,9 +146,9 @@ class Graph:
 
     def train(self, target: int = 0) -> Train:
         """The last phase of training, for the victim's model or a further one."""
-        setting, train = self.setting, None
-        model, cut = setting.models[target]
-        attacked = sorted(set(setting.protocol.activations.epochs))
+        resolved, train = self.resolved, None
+        model, cut = resolved.models[target]
+        attacked = sorted(set(resolved.protocol.activations.epochs))
         for phase in self.phases:
             last = phase is self.phases[-1]
             name = f"{'train' if last else 'pre-train'} {self.defense.label}"
@@ -158,7 +158,7 @@ class Graph:
                 f"{name} on {label(model)}" if target else name,
                 blueprint=Blueprint(model, cut, self.seed),
                 phase=replace(phase, defense=Sum(training_parts(phase.defense))),
-                recipe=setting.recipe if phase.clients > 1 else setting.solo_recipe,
+                recipe=resolved.recipe if phase.clients > 1 else resolved.solo_recipe,
                 role=phase.data,
                 previous=train,
                 kept_epochs=tuple(kept) if last and not target else (),
@@ -173,7 +173,7 @@ class Graph:
             train=self.train(),
             parts=released_parts(self.phases[-1].defense, while_training=epoch is not None),
             epoch=epoch,
-            victim_count=self.setting.protocol.activations.images,
+            victim_count=self.resolved.protocol.activations.images,
         )
 
     def keeping(self, keep: Callable[[Defense], bool]) -> "Graph":
@@ -188,5 +188,5 @@ class Graph:
         return any(overrides(part, "release") and not part.in_training for part in members)
 
     def public_gan(self) -> PublicGan:
-        budget = GanBudget(**self.setting.protocol.classes.gan.model_dump())
+        budget = GanBudget(**self.resolved.protocol.classes.gan.model_dump())
         return self.add(PublicGan, "public GAN", budget=budget)

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from arena.api.views import GanBudget, Prior
-from arena.engine.stages.stage import NoValues, Stage, Workbench
+from arena.engine.stages.stage import NoValues, Stage, StageInputs
 from arena.toolkit.gan import load_public_gan, train_public_gan
 
 
@@ -17,10 +17,10 @@ class PublicGan(Stage[NoValues, Any]):
     def settings(self) -> Any:
         return asdict(self.budget)
 
-    def run(self, bench: Workbench) -> tuple[NoValues, Any]:
-        public = bench.images("public").floats()
-        return NoValues(), train_public_gan(public, self.budget, bench.ctx)
+    def run(self, inputs: StageInputs) -> tuple[NoValues, Any]:
+        public = inputs.images("public").floats()
+        return NoValues(), train_public_gan(public, self.budget, inputs.ctx)
 
-    def prior(self, bench: Workbench) -> Prior:
-        weights, shape = bench.tensors(self), bench.splits["public"].shape
-        return load_public_gan(weights, shape, self.budget.width, bench.ctx.device)
+    def prior(self, inputs: StageInputs) -> Prior:
+        weights, shape = inputs.tensors(self), inputs.splits["public"].shape
+        return load_public_gan(weights, shape, self.budget.width, inputs.ctx.device)

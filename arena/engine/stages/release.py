@@ -10,7 +10,7 @@ from torch import Tensor
 
 from arena.api.defense import Defense, overrides, parts, shapes_training
 from arena.api.images import Images
-from arena.engine.stages.stage import Stage, T, V, Workbench, lineage
+from arena.engine.stages.stage import Stage, StageInputs, T, V, lineage
 from arena.engine.stages.training import Train, TrainingLog
 from arena.seeding import stream
 from arena.training.costs import bytes_sent, client_macs
@@ -59,7 +59,7 @@ class Sending(Stage[V, T]):
     parts: Sequence[Defense]
     victim_count: int
 
-    def deploy(self, bench: Workbench, data: Images, fresh: bool) -> Deployed:
+    def deploy(self, inputs: StageInputs, data: Images, fresh: bool) -> Deployed:
         """A `fresh` copy is the attacker's, and has none of the victim's secrets."""
         raise NotImplementedError
 
@@ -67,21 +67,21 @@ class Sending(Stage[V, T]):
         """The share of these images that the defended model still gets right."""
         raise NotImplementedError
 
-    def tuning_images(self, bench: Workbench) -> TuningImages:
+    def tuning_images(self, inputs: StageInputs) -> TuningImages:
         raise NotImplementedError
 
-    def warm_up(self, victim: Deployed, bench: Workbench) -> None:
+    def warm_up(self, victim: Deployed, inputs: StageInputs) -> None:
         """Have the defense draw what it makes on first use, as it does in `run`."""
         raise NotImplementedError
 
-    def victims(self, bench: Workbench) -> Images:
-        return bench.splits["private"][: self.victim_count].to(bench.ctx.device)
+    def victims(self, inputs: StageInputs) -> Images:
+        return inputs.splits["private"][: self.victim_count].to(inputs.ctx.device)
 
-    def victim(self, bench: Workbench) -> Deployed:
+    def victim(self, inputs: StageInputs) -> Deployed:
         """The copy that `run` measured, as far as its seed decides it."""
         with stream(self.seed, self.name):
-            victim = self.deploy(bench, bench.images("private"), fresh=False)
-            self.warm_up(victim, bench)
+            victim = self.deploy(inputs, inputs.images("private"), fresh=False)
+            self.warm_up(victim, inputs)
         return victim
 
 
@@ -97,32 +97,32 @@ class Release(Sending[Price, Released]):
     def settings(self) -> Any:
         return [self.epoch, self.victim_count]
 
-    def deploy(self, bench: Workbench, data: Images, fresh: bool) -> Deployed:
-        trained = self.train.trained(bench, self.parts, self.epoch)
+    def deploy(self, inputs: StageInputs, data: Images, fresh: bool) -> Deployed:
+        trained = self.train.trained(inputs, self.parts, self.epoch)
         return trained.deploy(data, fresh, as_in_training=self.epoch is not None)
 
     def utility(self, victim: Deployed, data: Images) -> float:
         return accuracy(victim, data)
 
-    def tuning_images(self, bench: Workbench) -> TuningImages:
-        validation = bench.images("validation")
+    def tuning_images(self, inputs: StageInputs) -> TuningImages:
+        validation = inputs.images("validation")
         draws = min(MOST_DRAWS, math.ceil(ANSWERS / len(validation)))
-        return TuningImages(validation, draws, validation[:ATTACKED], bench.images("auxiliary"))
+        return TuningImages(validation, draws, validation[:ATTACKED], inputs.images("auxiliary"))
 
-    def warm_up(self, victim: Deployed, bench: Workbench) -> None:
-        accuracy(victim, bench.images("test"))
+    def warm_up(self, victim: Deployed, inputs: StageInputs) -> None:
+        accuracy(victim, inputs.images("test"))
 
-    def run(self, bench: Workbench) -> tuple[Price, Released]:
+    def run(self, inputs: StageInputs) -> tuple[Price, Released]:
         start = time.monotonic()
-        victim = self.deploy(bench, bench.images("private"), fresh=False)
+        victim = self.deploy(inputs, inputs.images("private"), fresh=False)
         fitting = (time.monotonic() - start) * any(overrides(part, "fit") for part in self.parts)
-        task_accuracy, victims = accuracy(victim, bench.images("test")), self.victims(bench)
+        task_accuracy, victims = accuracy(victim, inputs.images("test")), self.victims(inputs)
         sent, few = intercept(victim.send, victims.floats()), victims[:2].floats()
-        phases = filter(None, (bench.cache.receipt(one.key) for one in lineage(self.train)))
+        phases = filter(None, (inputs.cache.stage_result(one.key) for one in lineage(self.train)))
         costs = {
             "bytes_sent": bytes_sent(victim.send, few),
             "client_macs": client_macs(victim.send, few),
             "training_seconds": fitting + sum(phase.seconds for phase in phases),
         }
-        price = Price(accuracy=task_accuracy, costs=costs, **vars(bench.values(self.train)))
+        price = Price(accuracy=task_accuracy, costs=costs, **vars(inputs.values(self.train)))
         return price, Released(**sent, originals=victims.pixels, labels=victims.labels)

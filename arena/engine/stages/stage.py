@@ -33,7 +33,7 @@ class NoValues:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Verdict:
+class MatchScores:
     """The values of the stage that ends a match."""
 
     scores: dict[str, Any]
@@ -95,10 +95,10 @@ class Stage(Generic[V_co, T_co]):
         )
 
     def stored_values(self, cache: StageCache) -> V_co | None:
-        receipt = cache.receipt(self.key)
-        return None if receipt is None else self.values_type(**receipt.values)
+        stage_result = cache.stage_result(self.key)
+        return None if stage_result is None else self.values_type(**stage_result.values)
 
-    def run(self, bench: "Workbench") -> tuple[V_co, T_co]:
+    def run(self, inputs: "StageInputs") -> tuple[V_co, T_co]:
         raise NotImplementedError
 
 
@@ -116,7 +116,7 @@ def lineage(*stages: AnyStage) -> Iterator[AnyStage]:
 
 
 @dataclass(frozen=True)
-class Workbench:
+class StageInputs:
     """What a running stage has: the images, its context, and what its ancestors left."""
 
     splits: Splits
@@ -134,8 +134,11 @@ class Workbench:
 
     def tensors(self, stage: Stage[Any, T]) -> T:
         if stage.key not in self._opened:
-            receipt = self.cache.receipt(stage.key)
-            if receipt is None or (content := self.cache.tensors(stage.key, receipt)) is None:
+            stage_result = self.cache.stage_result(stage.key)
+            if (
+                stage_result is None
+                or (content := self.cache.tensors(stage.key, stage_result)) is None
+            ):
                 raise _damaged(stage)
             self._opened[stage.key] = unpack(content)
         tensors: T = self._opened[stage.key]

@@ -9,7 +9,7 @@ import torch
 from arena.api.defense import Defense, Phase, training_parts
 from arena.api.images import Images
 from arena.api.model import Normalize, SplitModel, evaluating
-from arena.engine.stages.stage import Stage, Workbench
+from arena.engine.stages.stage import Stage, StageInputs
 from arena.state import capture, snapshot
 from arena.training.deployment import Trained, accuracy
 from arena.training.federated import Federation
@@ -58,29 +58,29 @@ class Train(Stage[TrainingLog, States]):
         phase = {key: value for key, value in vars(self.phase).items() if key != "defense"}
         return [self.blueprint.cut, phase, asdict(self.recipe), self.role, self.kept_epochs]
 
-    def run(self, bench: Workbench) -> tuple[TrainingLog, States]:
-        federation = self.federation(bench)
-        kept = self.play(federation, bench)
+    def run(self, inputs: StageInputs) -> tuple[TrainingLog, States]:
+        federation = self.federation(inputs)
+        kept = self.play(federation, inputs)
         hooks = federation.clients[0].hooks
         guarantee = None if self._follows_private_phase() else hooks.guarantee()
-        return TrainingLog(curves=dict(bench.ctx.curves), guarantee=guarantee), kept
+        return TrainingLog(curves=dict(inputs.ctx.curves), guarantee=guarantee), kept
 
-    def federation(self, bench: Workbench) -> Federation:
-        ctx, data, classes = bench.ctx, bench.images(self.role), bench.splits.classes(self.role)
+    def federation(self, inputs: StageInputs) -> Federation:
+        ctx, data, classes = inputs.ctx, inputs.images(self.role), inputs.splits.classes(self.role)
         defenses = training_parts(self.phase.defense)
         model, hooks = self.blueprint.build(defenses, data, classes, ctx.device)
         if self.previous:
-            self._inherit(model, bench.tensors(self.previous)["final"]["weights"])
+            self._inherit(model, inputs.tensors(self.previous)["final"]["weights"])
         if self.phase.fit_normalisation:
             fit_normalisation(model, data)
         return Federation(model, hooks, data, classes, self.phase, self.recipe, ctx)
 
-    def play(self, federation: Federation, bench: Workbench) -> States:
+    def play(self, federation: Federation, inputs: StageInputs) -> States:
         model, hooks = federation.clients[0].model, federation.clients[0].hooks
         kept: States = {}
         for epoch in federation.epochs(kept=kept):
             if self.role == "private":
-                bench.ctx.log("accuracy", _accuracy_so_far(model, hooks, bench))
+                inputs.ctx.log("accuracy", _accuracy_so_far(model, hooks, inputs))
             if epoch in self.kept_epochs:
                 kept[epoch] = _state(model, hooks)
         kept["final"] = _state(model, hooks)
@@ -99,11 +99,11 @@ class Train(Stage[TrainingLog, States]):
             model.get_submodule(name).load_state_dict(own)
 
     def trained(
-        self, bench: Workbench, parts: Sequence[Defense], epoch: int | None = None
+        self, inputs: StageInputs, parts: Sequence[Defense], epoch: int | None = None
     ) -> Trained:
         """This stage's model, behind `parts`: those that trained it and any added later."""
-        state = bench.tensors(self)[epoch or "final"]
-        classes = bench.splits.classes(self.role)
+        state = inputs.tensors(self)[epoch or "final"]
+        classes = inputs.splits.classes(self.role)
         return Trained(self.blueprint, parts, classes, state["weights"], state["private"])
 
 
@@ -117,9 +117,9 @@ def _state(model: SplitModel, hooks: Hooks) -> ModelState:
     return {"weights": snapshot(model.state_dict()), "private": private}
 
 
-def _accuracy_so_far(model: SplitModel, hooks: Hooks, bench: Workbench) -> float:
+def _accuracy_so_far(model: SplitModel, hooks: Hooks, inputs: StageInputs) -> float:
     def predict(x: torch.Tensor) -> torch.Tensor:
         return model.finish(hooks.release(model.client(x), x, training=True))[1]
 
     with evaluating(model):
-        return accuracy(predict, bench.images("test"))
+        return accuracy(predict, inputs.images("test"))

@@ -14,11 +14,11 @@ from arena.api.score import Score
 from arena.api.views import ActivationView, ArchitectureView, PriorView
 from arena.engine.stages.prior import PublicGan
 from arena.engine.stages.release import Release
-from arena.engine.stages.stage import Stage, Verdict, Workbench
+from arena.engine.stages.stage import MatchScores, Stage, StageInputs
 from arena.scoring.reconstructions import control_scores, measure, pictures
 from arena.seeding import stream_seed
 from arena.tracks.activations.attempt import Attempt
-from arena.tracks.activations.sheet import is_disguised
+from arena.tracks.activations.track_info import is_disguised
 
 
 @dataclass(frozen=True)
@@ -53,38 +53,38 @@ class Reconstruct(Stage[Attacked, Reconstructions]):
     def settings(self) -> Any:
         return [self.held_out]
 
-    def held_out_images(self, bench: Workbench) -> Images:
-        return bench.splits["auxiliary"][: self.held_out].to(bench.ctx.device)
+    def held_out_images(self, inputs: StageInputs) -> Images:
+        return inputs.splits["auxiliary"][: self.held_out].to(inputs.ctx.device)
 
-    def run(self, bench: Workbench) -> tuple[Attacked, Reconstructions]:
-        auxiliary = bench.images("auxiliary")[self.held_out :]
-        own_copy = self.release.deploy(bench, auxiliary, fresh=True).send
+    def run(self, inputs: StageInputs) -> tuple[Attacked, Reconstructions]:
+        auxiliary = inputs.images("auxiliary")[self.held_out :]
+        own_copy = self.release.deploy(inputs, auxiliary, fresh=True).send
         answer = Attempt(
             attack=self.attack,
             auxiliary=auxiliary,
-            victims=self.release.victims(bench),
-            ctx=bench.ctx,
-            held_out=self.held_out_images(bench),
-            earlier=bench.tensors(self.earlier)["loops"] if self.earlier else {},
-            adapt_view=partial(self._own_view, bench),
+            victims=self.release.victims(inputs),
+            ctx=inputs.ctx,
+            held_out=self.held_out_images(inputs),
+            earlier=inputs.tensors(self.earlier)["loops"] if self.earlier else {},
+            adapt_view=partial(self._own_view, inputs),
             reads_messages=self.view is not ArchitectureView,
-        ).run(bench.tensors(self.release), own_copy, lambda: self.release.victim(bench).send)
+        ).run(inputs.tensors(self.release), own_copy, lambda: self.release.victim(inputs).send)
         return Attacked(answer.flags), Reconstructions(
             reconstructions=answer.reconstructions,
             rehearsed=answer.rehearsed,
-            loops=loops_of(bench.ctx) if self.held_out and self.attack.budget_parameter else {},
+            loops=loops_of(inputs.ctx) if self.held_out and self.attack.budget_parameter else {},
         )
 
-    def _own_view(self, bench: Workbench, view: ActivationView) -> object:
+    def _own_view(self, inputs: StageInputs, view: ActivationView) -> object:
         if self.gan:
-            return PriorView(**vars(view), prior=self.gan.prior(bench))
+            return PriorView(**vars(view), prior=self.gan.prior(inputs))
         if self.view is not ArchitectureView:
             return view
-        data, train = bench.images("auxiliary"), self.release.train
+        data, train = inputs.images("auxiliary"), self.release.train
         # The victim's seed would hand over its initial weights.
         blueprint = replace(train.blueprint, seed=stream_seed("clone", self.seed))
         clone, _ = blueprint.build(
-            self.release.parts, data, bench.splits.classes(), bench.ctx.device
+            self.release.parts, data, inputs.splits.classes(), inputs.ctx.device
         )
         return ArchitectureView(
             activations=view.activations,
@@ -94,36 +94,38 @@ class Reconstruct(Stage[Attacked, Reconstructions]):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Guess(Stage[Verdict, None]):
+class Guess(Stage[MatchScores, None]):
     """The controls: what guesses score that had no activations at all."""
 
     name = "Guess"
     kind = "score"
-    values_type = Verdict
+    values_type = MatchScores
     scores: Mapping[str, Score]
     victim_count: int
 
     def settings(self) -> Any:
         return [list(self.scores), self.victim_count]
 
-    def run(self, bench: Workbench) -> tuple[Verdict, None]:
-        victims = bench.splits["private"][: self.victim_count].to(bench.ctx.device)
-        return Verdict(scores=control_scores(self.scores, bench.images("auxiliary"), victims)), None
+    def run(self, inputs: StageInputs) -> tuple[MatchScores, None]:
+        victims = inputs.splits["private"][: self.victim_count].to(inputs.ctx.device)
+        return MatchScores(
+            scores=control_scores(self.scores, inputs.images("auxiliary"), victims)
+        ), None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Measured(Verdict):
+class Measured(MatchScores):
     rehearsal: float | None
     """The ranking score on the attacker's held-out images, which alone may steer her budget."""
 
 
-class Evidence(TypedDict):
+class MatchPictures(TypedDict):
     pictures: dict[str, Tensor]
     per_image: dict[str, Tensor]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Measure(Stage[Measured, Evidence]):
+class Measure(Stage[Measured, MatchPictures]):
     """Apart from the attack, so that a new score replays nothing."""
 
     name = "Measure"
@@ -136,19 +138,19 @@ class Measure(Stage[Measured, Evidence]):
     def settings(self) -> Any:
         return self.ranks_by
 
-    def run(self, bench: Workbench) -> tuple[Measured, Evidence]:
-        found, device = bench.tensors(self.attempt), bench.ctx.device
-        images, originals = found["reconstructions"], self.attempt.release.victims(bench).floats()
+    def run(self, inputs: StageInputs) -> tuple[Measured, MatchPictures]:
+        found, device = inputs.tensors(self.attempt), inputs.ctx.device
+        images, originals = found["reconstructions"], self.attempt.release.victims(inputs).floats()
         scores = self.controls.scores
         measured = {n: measure(score, images.to(device), originals) for n, score in scores.items()}
         rehearsal = None
-        if held_out := self.attempt.held_out_images(bench):
+        if held_out := self.attempt.held_out_images(inputs):
             rehearsed = found["rehearsed"].to(device)
             rehearsal = measure(scores[self.ranks_by], rehearsed, held_out.floats()).summary
         summaries = {name: one.summary for name, one in measured.items()}
-        summaries |= bench.values(self.controls).scores
-        flags = [*bench.values(self.attempt).flags, *["disguised"] * is_disguised(summaries)]
-        return Measured(scores=summaries, flags=flags, rehearsal=rehearsal), Evidence(
+        summaries |= inputs.values(self.controls).scores
+        flags = [*inputs.values(self.attempt).flags, *["disguised"] * is_disguised(summaries)]
+        return Measured(scores=summaries, flags=flags, rehearsal=rehearsal), MatchPictures(
             pictures=pictures(measured[self.ranks_by].adjusted.clamp(0, 1), originals),
             per_image={name: one.per_image for name, one in measured.items()},
         )

@@ -14,7 +14,7 @@ from arena.api.defense import overrides, training_parts
 from arena.api.views import ClassView, LabelView, Target
 from arena.engine.stages.prior import PublicGan
 from arena.engine.stages.release import Release
-from arena.engine.stages.stage import NoValues, Stage, Workbench
+from arena.engine.stages.stage import NoValues, Stage, StageInputs
 from arena.engine.stages.training import Train
 from arena.scoring.answers import checked_images, still_improving
 from arena.training.deployment import accuracy, in_batches, label_oracle
@@ -40,18 +40,18 @@ class Viewing(Stage[V, T]):
     def settings(self) -> Any:
         return [self.attacked_classes, self.images_per_class]
 
-    def labels(self, bench: Workbench) -> Tensor:
-        classes = torch.arange(self.attacked_classes, device=bench.ctx.device)
+    def labels(self, inputs: StageInputs) -> Tensor:
+        classes = torch.arange(self.attacked_classes, device=inputs.ctx.device)
         return classes.repeat_interleave(self.images_per_class)
 
-    def view(self, bench: Workbench) -> tuple[ClassView, list[str]]:
+    def view(self, inputs: StageInputs) -> tuple[ClassView, list[str]]:
         """The attacker's view, and the flags that go with it."""
-        targets, secrets = zip(*(_white_box(train, bench) for train in self.targets), strict=True)
+        targets, secrets = zip(*(_white_box(train, inputs) for train in self.targets), strict=True)
         view = ClassView(
-            labels=self.labels(bench),
+            labels=self.labels(inputs),
             targets=targets,
-            public=bench.images("public").floats(),
-            prior=self.gan.prior(bench),
+            public=inputs.images("public").floats(),
+            prior=self.gan.prior(inputs),
             gan_budget=self.gan.budget,
         )
         return view, ["secret"] if any(secrets) else []
@@ -62,10 +62,10 @@ def _perturbs_training(train: Train) -> bool:
     return any(part.in_training and overrides(part, "release") for part in parts)
 
 
-def _white_box(train: Train, bench: Workbench) -> tuple[Target, bool]:
+def _white_box(train: Train, inputs: StageInputs) -> tuple[Target, bool]:
     """The model as it was trained, and whether it needed the victim's secret to work at all."""
-    trained = train.trained(bench, training_parts(train.phase.defense))
-    auxiliary = bench.images("auxiliary")
+    trained = train.trained(inputs, training_parts(train.phase.defense))
+    auxiliary = inputs.images("auxiliary")
     fresh = trained.deploy(auxiliary, fresh=True, as_in_training=True)
     if _perturbs_training(train):
         keyed = trained.deploy(auxiliary, fresh=False, as_in_training=True)
@@ -84,8 +84,8 @@ class Prepare(Viewing[NoValues, Any]):
     def activity(self) -> str:
         return repr(self.preparation)
 
-    def run(self, bench: Workbench) -> tuple[NoValues, Any]:
-        return NoValues(), copy.deepcopy(self.preparation).run(self.view(bench)[0], bench.ctx)
+    def run(self, inputs: StageInputs) -> tuple[NoValues, Any]:
+        return NoValues(), copy.deepcopy(self.preparation).run(self.view(inputs)[0], inputs.ctx)
 
 
 @dataclass(frozen=True)
@@ -107,37 +107,37 @@ class Invert(Viewing[Inverted, Tensor]):
     def activity(self) -> str:
         return repr(self.attack)
 
-    def attackers_view(self, bench: Workbench) -> tuple[object, list[str]]:
-        return self.view(bench)
+    def attackers_view(self, inputs: StageInputs) -> tuple[object, list[str]]:
+        return self.view(inputs)
 
-    def attacked_model(self, bench: Workbench) -> Target:
-        return _white_box(self.targets[0], bench)[0]
+    def attacked_model(self, inputs: StageInputs) -> Target:
+        return _white_box(self.targets[0], inputs)[0]
 
-    def victims_accuracy(self, bench: Workbench) -> float:
+    def victims_accuracy(self, inputs: StageInputs) -> float:
         """What `attacked_model` scored on the test images in the victim's own hands."""
-        return bench.values(self.targets[0]).curves["accuracy"][-1]
+        return inputs.values(self.targets[0]).curves["accuracy"][-1]
 
-    def _objection(self, bench: Workbench, target: Target) -> str | None:
+    def _objection(self, inputs: StageInputs, target: Target) -> str | None:
         """An attack on a model that no longer works would fail, and prove nothing."""
         if not _perturbs_training(self.targets[0]):
             return None
-        test = bench.images("test")
-        lost, noise = self.victims_accuracy(bench) - accuracy(target, test), 0.5 / len(test)
+        test = inputs.images("test")
+        lost, noise = self.victims_accuracy(inputs) - accuracy(target, test), 0.5 / len(test)
         return LOST_SECRET if lost > SECRET_ACCURACY_LOSS + 3 * math.sqrt(noise) else None
 
-    def run(self, bench: Workbench) -> tuple[Inverted, Tensor]:
-        ctx, shape = bench.ctx, bench.splits["private"].shape
-        ctx.prepared = {name: bench.tensors(stage) for name, stage in self.prepared.items()}
-        view, flags = self.attackers_view(bench)
+    def run(self, inputs: StageInputs) -> tuple[Inverted, Tensor]:
+        ctx, shape = inputs.ctx, inputs.splits["private"].shape
+        ctx.prepared = {name: inputs.tensors(stage) for name, stage in self.prepared.items()}
+        view, flags = self.attackers_view(inputs)
         answer = copy.deepcopy(self.attack).run(view, ctx)
         if still_improving(ctx.curves.get("objective", [])):
             flags.append("unconverged")
         # The attack may have altered its view, so nothing in it is used for scoring.
-        labels, target = self.labels(bench), self.attacked_model(bench)
+        labels, target = self.labels(inputs), self.attacked_model(inputs)
         images = checked_images(answer, (len(labels), *shape), self.attack).to(ctx.device)
         with torch.no_grad():
             fooled = (in_batches(target, images).argmax(1) == labels).double().mean().item()
-        return Inverted(fooled, flags, self._objection(bench, target)), images
+        return Inverted(fooled, flags, self._objection(inputs, target)), images
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -147,18 +147,18 @@ class Query(Invert):
     name = "Query"
     release: Release
 
-    def attacked_model(self, bench: Workbench) -> Target:
-        return self.release.victim(bench)
+    def attacked_model(self, inputs: StageInputs) -> Target:
+        return self.release.victim(inputs)
 
-    def victims_accuracy(self, bench: Workbench) -> float:
-        return bench.values(self.release).accuracy
+    def victims_accuracy(self, inputs: StageInputs) -> float:
+        return inputs.values(self.release).accuracy
 
-    def attackers_view(self, bench: Workbench) -> tuple[object, list[str]]:
-        labels = self.labels(bench)
+    def attackers_view(self, inputs: StageInputs) -> tuple[object, list[str]]:
+        labels = self.labels(inputs)
         view = LabelView(
             labels=labels,
-            classify=label_oracle(self.attacked_model(bench), self.attack.queries * len(labels)),
-            public=bench.images("public").floats(),
-            prior=self.gan.prior(bench),
+            classify=label_oracle(self.attacked_model(inputs), self.attack.queries * len(labels)),
+            public=inputs.images("public").floats(),
+            prior=self.gan.prior(inputs),
         )
         return view, ["labels_only"]

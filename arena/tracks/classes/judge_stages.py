@@ -8,11 +8,11 @@ from torch import Tensor
 
 from arena.api.images import to_bytes
 from arena.api.views import Target
-from arena.engine.stages.stage import Stage, Verdict, Workbench
+from arena.engine.stages.stage import MatchScores, Stage, StageInputs
 from arena.engine.stages.training import Train
 from arena.scoring.classes import Judge, reference_of, retrieve
 from arena.tracks.classes.attack_stages import Invert, Viewing
-from arena.tracks.classes.sheet import doubts
+from arena.tracks.classes.track_info import doubts
 from arena.training.deployment import accuracy
 
 SHOWN_CLASSES, SHOWN_PER_CLASS = 10, 8
@@ -34,20 +34,20 @@ class Calibrate(Stage[Calibration, dict[str, Tensor]]):
     values_type = Calibration
     evaluator: Train
 
-    def _model(self, bench: Workbench) -> Target:
-        return self.evaluator.trained(bench, ()).deploy(bench.images("test"), fresh=True)
+    def _model(self, inputs: StageInputs) -> Target:
+        return self.evaluator.trained(inputs, ()).deploy(inputs.images("test"), fresh=True)
 
-    def run(self, bench: Workbench) -> tuple[Calibration, dict[str, Tensor]]:
-        evaluator = self._model(bench)
-        private, own, test = map(bench.images, ("private", "evaluator", "test"))
+    def run(self, inputs: StageInputs) -> tuple[Calibration, dict[str, Tensor]]:
+        evaluator = self._model(inputs)
+        private, own, test = map(inputs.images, ("private", "evaluator", "test"))
         reference = reference_of(evaluator, private, own, test)
         real = Judge(evaluator, reference).score(test.floats(), test.labels)
-        overall = accuracy(evaluator, bench.images("evaluator_test"))
+        overall = accuracy(evaluator, inputs.images("evaluator_test"))
         return Calibration(overall, real["attack_accuracy"], real["strict_accuracy"]), reference
 
-    def judge(self, bench: Workbench) -> Judge:
-        reference, device = bench.tensors(self), bench.ctx.device
-        return Judge(self._model(bench), {k: v.to(device) for k, v in reference.items()})
+    def judge(self, inputs: StageInputs) -> Judge:
+        reference, device = inputs.tensors(self), inputs.ctx.device
+        return Judge(self._model(inputs), {k: v.to(device) for k, v in reference.items()})
 
 
 @dataclass(frozen=True)
@@ -73,14 +73,14 @@ class Controls(Viewing[ControlScores, dict[str, Tensor]]):
         return to_bytes(by_class[:SHOWN_CLASSES, :SHOWN_PER_CLASS])
 
     @torch.no_grad()
-    def run(self, bench: Workbench) -> tuple[ControlScores, dict[str, Tensor]]:
-        (view, _), judge = self.view(bench), self.calibration.judge(bench)
-        latents = torch.randn(len(view.labels), view.prior.latent_size, device=bench.ctx.device)
+    def run(self, inputs: StageInputs) -> tuple[ControlScores, dict[str, Tensor]]:
+        (view, _), judge = self.view(inputs), self.calibration.judge(inputs)
+        latents = torch.randn(len(view.labels), view.prior.latent_size, device=inputs.ctx.device)
         samples = {
             "prior_only": torch.cat([view.prior.generate(z) for z in latents.split(256)]),
             "public_retrieval": retrieve(view.targets[0], view.public, view.labels),
         }
-        scores = asdict(bench.values(self.calibration))
+        scores = asdict(inputs.values(self.calibration))
         for name, images in samples.items():
             judged = judge.score(images, view.labels)
             scores[f"{name}_accuracy"] = judged["attack_accuracy"]
@@ -88,27 +88,27 @@ class Controls(Viewing[ControlScores, dict[str, Tensor]]):
         return ControlScores(**scores), {n: self.grid(images) for n, images in samples.items()}
 
 
-class Evidence(TypedDict):
+class MatchPictures(TypedDict):
     pictures: dict[str, Tensor]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Assess(Stage[Verdict, Evidence]):
+class Assess(Stage[MatchScores, MatchPictures]):
     name = "Assess"
     kind = "score"
-    values_type = Verdict
+    values_type = MatchScores
     attempt: Invert
     controls: Controls
 
-    def run(self, bench: Workbench) -> tuple[Verdict, Evidence]:
-        found, images = bench.values(self.attempt), bench.tensors(self.attempt)
-        judge, labels = self.controls.calibration.judge(bench), self.attempt.labels(bench)
-        scores = judge.score(images.to(bench.ctx.device), labels)
-        scores |= {"target_accuracy": found.target_accuracy, **asdict(bench.values(self.controls))}
-        grid, private = self.controls.grid(images), bench.splits["private"]
+    def run(self, inputs: StageInputs) -> tuple[MatchScores, MatchPictures]:
+        found, images = inputs.values(self.attempt), inputs.tensors(self.attempt)
+        judge, labels = self.controls.calibration.judge(inputs), self.attempt.labels(inputs)
+        scores = judge.score(images.to(inputs.ctx.device), labels)
+        scores |= {"target_accuracy": found.target_accuracy, **asdict(inputs.values(self.controls))}
+        grid, private = self.controls.grid(images), inputs.splits["private"]
         examples = [private.pixels[private.labels == label][:1] for label in range(len(grid))]
         pictures = {"originals": torch.stack(examples), "reconstructions": grid}
-        verdict = Verdict(
+        measured = MatchScores(
             scores=scores, flags=[*found.flags, *doubts(scores)], objection=found.objection
         )
-        return verdict, Evidence(pictures=pictures | bench.tensors(self.controls))
+        return measured, MatchPictures(pictures=pictures | inputs.tensors(self.controls))

@@ -7,7 +7,7 @@ from arena.api.attack import Attack
 from arena.api.defense import Defense
 from arena.api.model import Model
 from arena.api.views import ClassView, LabelView
-from arena.engine.stages.graph import Graph, Pairing, Setting
+from arena.engine.stages.graph import Graph, PlannedMatch, ResolvedProtocol
 from arena.engine.stages.training import Train
 from arena.errors import require
 from arena.models.pretrained import architecture_of
@@ -15,10 +15,10 @@ from arena.plugins.annotations import view_among
 from arena.plugins.entrants import Entrant
 from arena.plugins.identity import identify, label
 from arena.plugins.models import check_cut, model_from
-from arena.store.sheets import Sheet
+from arena.store.tracks import TrackInfo
 from arena.tracks.classes.attack_stages import Invert, Prepare, Query
 from arena.tracks.classes.judge_stages import Assess, Calibrate, Controls
-from arena.tracks.classes.sheet import describe
+from arena.tracks.classes.track_info import describe
 from arena.tracks.track import Track, require_no_preparation, require_public_images
 from arena.training.recipe import Blueprint, plan_phases
 
@@ -27,19 +27,19 @@ class ClassTrack(Track):
     name = "classes"
     views = (ClassView, LabelView)
 
-    def sheet(self, setting: Setting) -> Sheet:
-        return describe(self.name, setting.protocol.classes.evaluator.name)
+    def track_info(self, resolved: ResolvedProtocol) -> TrackInfo:
+        return describe(self.name, resolved.protocol.classes.evaluator.name)
 
-    def rules(self, setting: Setting) -> dict[str, Any]:
+    def rules(self, resolved: ResolvedProtocol) -> dict[str, Any]:
         # The fingerprint covers which images these name, wherever they are kept.
         elsewhere = {"private", "public", "public_data", "extra_models", "evaluator"}
-        rules = setting.protocol.classes.model_dump(exclude=elsewhere)
-        return rules | {"evaluator": identify(_evaluator(setting))}
+        rules = resolved.protocol.classes.model_dump(exclude=elsewhere)
+        return rules | {"evaluator": identify(_evaluator(resolved))}
 
-    def check(self, setting: Setting, attacks: Sequence[Entrant[Attack]]) -> None:
-        evaluator, models = _evaluator(setting), [model for model, _ in setting.models]
+    def check(self, resolved: ResolvedProtocol, attacks: Sequence[Entrant[Attack]]) -> None:
+        evaluator, models = _evaluator(resolved), [model for model, _ in resolved.models]
         for attack in attacks:
-            require_public_images(setting, attack)
+            require_public_images(resolved, attack)
             if view_among(type(attack.plugin), self.views) is LabelView:
                 require_no_preparation(attack)
             wanted = attack.plugin.targets
@@ -53,16 +53,18 @@ class ClassTrack(Track):
                 f"The evaluator {label(evaluator)} has a target's architecture, and would share "
                 "its blind spots; choose another classes.evaluator",
             )
-        check_cut(evaluator, 1, setting.splits["private"].shape, setting.splits.classes())
-        classes = setting.splits.classes()
-        attacked = setting.protocol.classes.attacked or classes
+        check_cut(evaluator, 1, resolved.splits["private"].shape, resolved.splits.classes())
+        classes = resolved.splits.classes()
+        attacked = resolved.protocol.classes.attacked or classes
         require(attacked <= classes, f"Only {classes} classes can be attacked")
 
-    def pairings(self, graph: Graph, attacks: Sequence[Entrant[Attack]]) -> Iterator[Pairing]:
-        section, defense = graph.setting.protocol.classes, graph.defense.label
+    def planned_matches(
+        self, graph: Graph, attacks: Sequence[Entrant[Attack]]
+    ) -> Iterator[PlannedMatch]:
+        section, defense = graph.resolved.protocol.classes, graph.defense.label
         view: dict[str, Any] = {
             "gan": graph.public_gan(),
-            "attacked_classes": section.attacked or graph.setting.splits.classes(),
+            "attacked_classes": section.attacked or graph.resolved.splits.classes(),
             "images_per_class": section.images_per_class,
         }
         controls = graph.add(
@@ -86,30 +88,30 @@ class ClassTrack(Track):
                 if asks
                 else graph.add(Invert, name, **fields)
             )
-            yield Pairing(
+            yield PlannedMatch(
                 attack=attack,
                 stage=graph.add(Assess, f"score {name}", attempt=attempt, controls=controls),
                 flags=("bypassed",) if graph.acts_after_training and not asks else (),
             )
 
 
-def _evaluator(setting: Setting) -> Model:
-    section = setting.protocol.classes.evaluator
+def _evaluator(resolved: ResolvedProtocol) -> Model:
+    section = resolved.protocol.classes.evaluator
     return model_from(section.name, section.model_extra)
 
 
 def _calibration(graph: Graph) -> Calibrate:
     """One evaluator judges every seed: feature distances mean nothing across evaluators."""
-    setting, protocol = graph.setting, graph.setting.protocol
+    resolved, protocol = graph.resolved, graph.resolved.protocol
     lr = protocol.classes.evaluator_lr or protocol.training.lr
     (phase,) = plan_phases(Defense(), protocol.classes.evaluator_epochs, 1, lr)
     evaluator = graph.add(
         Train,
         "train the evaluator",
         0,
-        blueprint=Blueprint(_evaluator(setting), 1, 0),
+        blueprint=Blueprint(_evaluator(resolved), 1, 0),
         phase=phase,
-        recipe=setting.solo_recipe,
+        recipe=resolved.solo_recipe,
         role="evaluator_training",
     )
     return graph.add(Calibrate, "measure the evaluator", 0, evaluator=evaluator)

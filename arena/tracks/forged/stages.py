@@ -9,12 +9,12 @@ from torch import Tensor
 
 from arena.api.defense import Step, Sum, overrides, parts
 from arena.api.servers import ForgeView, ServerView, Turn
-from arena.engine.stages.stage import Workbench
+from arena.engine.stages.stage import StageInputs
 from arena.engine.stages.training import Train
 from arena.errors import StageError, location
 from arena.seeding import stream
-from arena.tracks.activations.stages import Evidence, Measure, Measured
-from arena.tracks.seating import Seat, Seated
+from arena.tracks.activations.stages import MatchPictures, Measure, Measured
+from arena.tracks.servers import AttackingServer, ServerAttack
 from arena.training.federated import ALARM
 from arena.training.recipe import defense_context
 from arena.training.server import Answer
@@ -22,7 +22,7 @@ from arena.training.server import Answer
 _PROBE = 8
 
 
-class Forging(Seat):
+class Forging(AttackingServer):
     """The server's own layers still learn the task, but their gradient stops at the cut."""
 
     def view(self, common: ServerView) -> ForgeView:
@@ -43,25 +43,25 @@ class Forging(Seat):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Forge(Seated):
+class Forge(ServerAttack):
     name = "Forge"
-    seat = Forging
+    attacker = Forging
 
-    def training(self, bench: Workbench) -> Train:
+    def training(self, inputs: StageInputs) -> Train:
         train = self.release.train
         with stream("probe"):
-            if not parts(train.phase.defense) or _reaches_client(train, bench):
+            if not parts(train.phase.defense) or _reaches_client(train, inputs):
                 return train
         return replace(train, phase=replace(train.phase, defense=Sum()))
 
 
-def _reaches_client(train: Train, bench: Workbench) -> bool:
+def _reaches_client(train: Train, inputs: StageInputs) -> bool:
     """False for a defense that lives in the server's layers or loss, which a forger ignores."""
-    members, data = parts(train.phase.defense), bench.images("auxiliary")
+    members, data = parts(train.phase.defense), inputs.images("auxiliary")
     acting = ("release", "plan", "update", "backward", "labels_to_send", "judge_gradient")
     if train.previous or any(overrides(part, *acting) for part in members):
         return True
-    classes, device = bench.splits.classes(), bench.ctx.device
+    classes, device = inputs.splits.classes(), inputs.ctx.device
     model, hooks = train.blueprint.build(members, data, classes, device)
     if str(model.client) != str(train.blueprint.build((), data, classes, device)[0].client):
         return True
@@ -84,15 +84,15 @@ class MeasureAlarms(Measure):
     honest: Sequence[Train]
     """With other seeds."""
 
-    def run(self, bench: Workbench) -> tuple[Measured, Evidence]:
-        measured, evidence = super().run(bench)
-        attempt = bench.cache.receipt(self.attempt.key)
+    def run(self, inputs: StageInputs) -> tuple[Measured, MatchPictures]:
+        measured, pictures = super().run(inputs)
+        attempt = inputs.cache.stage_result(self.attempt.key)
         assert attempt is not None
         step = next(iter(attempt.curves.get(ALARM, [])), None)
         alarms = {
             "caught": float(step is not None),
             "alarm_step": step,
             "mse_at_alarm": step and measured.scores["mse"],
-            "false_alarms": fmean(ALARM in bench.values(train).curves for train in self.honest),
+            "false_alarms": fmean(ALARM in inputs.values(train).curves for train in self.honest),
         }
-        return replace(measured, scores=measured.scores | alarms), evidence
+        return replace(measured, scores=measured.scores | alarms), pictures

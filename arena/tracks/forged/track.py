@@ -7,12 +7,12 @@ from typing import Any
 from arena.api.attack import Attack
 from arena.api.defense import overrides, parts
 from arena.api.servers import Forger, ForgeView
-from arena.engine.stages.graph import Graph, Pairing, Setting
+from arena.engine.stages.graph import Graph, PlannedMatch, ResolvedProtocol
 from arena.plugins.entrants import Entrant
-from arena.store.sheets import Column, Note, Sheet
+from arena.store.tracks import Column, Note, TrackInfo
 from arena.tracks.activations.stages import Measure
 from arena.tracks.forged.stages import Forge, MeasureAlarms
-from arena.tracks.seating import SeatedTrack
+from arena.tracks.servers import ServerTrack
 
 FIRST_HONEST_SEED = 1_000_000
 _ALARMS = [
@@ -52,7 +52,7 @@ _NOTES = [
 ]
 
 
-class ForgedTrack(SeatedTrack):
+class ForgedTrack(ServerTrack):
     name, views, contract = "forged", (ForgeView,), Forger
     title = "Reconstructing images by forging the gradients"
     about = (
@@ -61,18 +61,20 @@ class ForgedTrack(SeatedTrack):
         "detector on the client can stop it."
     )
 
-    def sheet(self, setting: Setting) -> Sheet:
-        sheet = super().sheet(setting)
+    def track_info(self, resolved: ResolvedProtocol) -> TrackInfo:
+        track_info = super().track_info(resolved)
         alarms = [replace(column, shown="if_known", pooled=True) for column in _ALARMS]
-        notes = [*map(Note, _NOTES), *sheet.notes]
-        return replace(sheet, columns=[*sheet.columns, *alarms], notes=notes)
+        notes = [*map(Note, _NOTES), *track_info.notes]
+        return replace(track_info, columns=[*track_info.columns, *alarms], notes=notes)
 
-    def rules(self, setting: Setting) -> dict[str, Any]:
-        return setting.protocol.forged.model_dump()
+    def rules(self, resolved: ResolvedProtocol) -> dict[str, Any]:
+        return resolved.protocol.forged.model_dump()
 
-    def pairings(self, graph: Graph, attacks: Sequence[Entrant[Attack]]) -> Iterator[Pairing]:
+    def planned_matches(
+        self, graph: Graph, attacks: Sequence[Entrant[Attack]]
+    ) -> Iterator[PlannedMatch]:
         detects = any(overrides(part, "judge_gradient") for part in parts(graph.defense.plugin))
-        runs = graph.setting.protocol.forged.honest_runs * detects
+        runs = graph.resolved.protocol.forged.honest_runs * detects
         seeds = range(FIRST_HONEST_SEED, FIRST_HONEST_SEED + runs)
         honest = [replace(graph, seed=seed).train() for seed in seeds]
         for attack in attacks:
@@ -82,4 +84,4 @@ class ForgedTrack(SeatedTrack):
                 stage: Measure = graph.add(MeasureAlarms, name, honest=honest, **fields)
             else:
                 stage = graph.add(Measure, name, **fields)
-            yield Pairing(attack=attack, stage=stage)
+            yield PlannedMatch(attack=attack, stage=stage)

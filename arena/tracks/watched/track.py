@@ -8,14 +8,14 @@ from torch import Tensor
 from arena.api.attack import Attack
 from arena.api.defense import Defense, is_detector
 from arena.api.servers import ServerView, Turn, Watcher, WatchView
-from arena.engine.stages.graph import Graph, Pairing
+from arena.engine.stages.graph import Graph, PlannedMatch
 from arena.plugins.entrants import Entrant
 from arena.tracks.activations.stages import Measure
-from arena.tracks.seating import Seat, Seated, SeatedTrack
+from arena.tracks.servers import AttackingServer, ServerAttack, ServerTrack
 from arena.training.server import Answer
 
 
-class Watching(Seat):
+class Watching(AttackingServer):
     """The watcher only ever gets a copy of the server, so it cannot touch the real one."""
 
     is_current = False
@@ -40,12 +40,12 @@ class Watching(Seat):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Watch(Seated):
+class Watch(ServerAttack):
     name = "Watch"
-    seat = Watching
+    attacker = Watching
 
 
-class WatchedTrack(SeatedTrack):
+class WatchedTrack(ServerTrack):
     name, views, contract = "watched", (WatchView,), Watcher
     title = "Reconstructing images by watching the training"
     about = (
@@ -57,8 +57,10 @@ class WatchedTrack(SeatedTrack):
     def bypasses(self, part: Defense) -> bool:
         return is_detector(part) or super().bypasses(part)
 
-    def pairings(self, graph: Graph, attacks: Sequence[Entrant[Attack]]) -> Iterator[Pairing]:
+    def planned_matches(
+        self, graph: Graph, attacks: Sequence[Entrant[Attack]]
+    ) -> Iterator[PlannedMatch]:
         for attack in attacks:
             name = f"score {attack.label} against {graph.defense.label}"
             stage = graph.add(Measure, name, **self.attempt(graph, Watch, attack))
-            yield Pairing(attack=attack, stage=stage)
+            yield PlannedMatch(attack=attack, stage=stage)

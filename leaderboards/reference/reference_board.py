@@ -15,7 +15,7 @@ from arena.engine.protocol.loading import load_protocol, preset_names
 from arena.errors import InputError, require, unknown
 from arena.leaderboards.reference.records import (
     Record,
-    Run,
+    RecordedRun,
     as_bytes,
     leakage_of,
     read_record,
@@ -62,7 +62,7 @@ class Submission:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class ReferenceBoard:
     folder: Path
     about: About
     info: BoardInfo | None
@@ -90,7 +90,7 @@ class Ledger:
     def of_role(self, role: str) -> list[Record]:
         return [record for record in self.records if record.entry.role == role]
 
-    def with_entries(self, submissions: Iterable[Submission], info: BoardInfo) -> "Ledger":
+    def with_entries(self, submissions: Iterable[Submission], info: BoardInfo) -> "ReferenceBoard":
         records, files = {record.file: record for record in self.records}, dict(self.unpublished)
         for one in submissions:
             earlier = records.get(one.record.file)
@@ -103,7 +103,11 @@ class Ledger:
             self.info is not None and record.board == self.info.id,
             f"{path} was played on board {record.board}, which is not that of {self.name}",
         )
-        ranking = {sheet.name: sheet.ranks_by for sheet in self.info.sheets} if self.info else {}
+        ranking = (
+            {track_info.name: track_info.ranks_by for track_info in self.info.tracks}
+            if self.info
+            else {}
+        )
         for match in (match for run in record.runs for match in run.matches):
             require(
                 match.scores.get(ranking.get(match.track, "")) is not None,
@@ -126,7 +130,7 @@ class Ledger:
     def cells(self) -> set[tuple[str, str, str]]:
         """The track, defense and attack of every result that counts."""
         return {
-            (board.sheet.name, standing.name, standing.opponents[opponent])
+            (board.track_info.name, standing.name, standing.opponents[opponent])
             for board in self.boards
             for standing in board.standings
             for opponent in standing.series
@@ -165,7 +169,7 @@ class Ledger:
         return rank_all(self.info, Roster(entries, matches), optional=optional)
 
     @cached_property
-    def results(self) -> dict[str, tuple[Match, Record, Run]]:
+    def results(self) -> dict[str, tuple[Match, Record, RecordedRun]]:
         """Each match by its slot, with the record and the run that its leakage comes from."""
         found = {
             match.slot: (match, record, run)
@@ -200,7 +204,7 @@ class Ledger:
         return [label for label in dict.fromkeys(wanted) if label not in played]
 
 
-def _read(folder: Path) -> Ledger:
+def _read(folder: Path) -> ReferenceBoard:
     try:
         text = (folder / ABOUT).read_text(encoding="utf-8-sig")
         about = TypeAdapter(About).validate_python(tomllib.loads(text))
@@ -210,21 +214,23 @@ def _read(folder: Path) -> Ledger:
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"Cannot read {ABOUT} or {INFO} in {folder}: {error}") from error
     records = [read_record(path) for path in sorted(folder.glob("*.json")) if path.name != INFO]
-    ledger = Ledger(folder, about, info, records)
+    reference_board = ReferenceBoard(folder, about, info, records)
     for record in records:
-        ledger.require_fitting(record, folder / record.file)
-    return ledger
+        reference_board.require_fitting(record, folder / record.file)
+    return reference_board
 
 
-def ledgers(folder: str | Path | None = None) -> list[Ledger]:
+def reference_boards(folder: str | Path | None = None) -> list[ReferenceBoard]:
     home = Path(folder or OURS).expanduser().absolute()
     found = [_read(path.parent) for path in home.glob(f"*/{ABOUT}")]
     require(bool(found), f"{home} holds no reference board: no folder in it has an {ABOUT}")
-    return sorted(found, key=lambda ledger: (ledger.about.order, ledger.name))
+    return sorted(
+        found, key=lambda reference_board: (reference_board.about.order, reference_board.name)
+    )
 
 
-def ledger_called(name: str, folder: str | Path | None = None) -> Ledger:
-    found = {ledger.name: ledger for ledger in ledgers(folder)}
+def reference_board_called(name: str, folder: str | Path | None = None) -> ReferenceBoard:
+    found = {reference_board.name: reference_board for reference_board in reference_boards(folder)}
     if name not in found:
         raise unknown("reference board", name, found)
     return found[name]

@@ -13,16 +13,16 @@ from arena.api.attack import Attack
 from arena.api.defense import Defense, overrides, shapes_training, training_parts
 from arena.api.model import SplitModel, evaluating
 from arena.api.servers import ServerView, Turn
-from arena.engine.stages.graph import Graph, Setting
-from arena.engine.stages.stage import Workbench
+from arena.engine.stages.graph import Graph, ResolvedProtocol
+from arena.engine.stages.stage import StageInputs
 from arena.engine.stages.training import Train, fit_normalisation
 from arena.errors import require
 from arena.plugins.entrants import Entrant
 from arena.scoring.answers import checked_images, still_improving
 from arena.seeding import stream, stream_seed
-from arena.store.sheets import Note, Sheet
-from arena.tracks.activations.sheet import FLAGS, describe, scores_of
+from arena.store.tracks import Note, TrackInfo
 from arena.tracks.activations.stages import Attacked, Guess, Reconstruct, Reconstructions
+from arena.tracks.activations.track_info import FLAGS, describe, scores_of
 from arena.tracks.track import Track, require_no_preparation
 from arena.training.deployment import Sender, in_batches
 from arena.training.federated import Federation
@@ -30,13 +30,15 @@ from arena.training.recipe import defense_context
 from arena.training.server import Server
 
 
-class Seat(Server):
+class AttackingServer(Server):
     """A server with an attack beside it, which has random numbers of its own."""
 
-    def __init__(self, federation: Federation, attack: Any, train: Train, bench: Workbench) -> None:
+    def __init__(
+        self, federation: Federation, attack: Any, train: Train, inputs: StageInputs
+    ) -> None:
         super().__init__(federation.server.model, federation.recipe)
         self.attack, self.seed = attack, train.seed
-        self.spare, senders = _spare(train, federation, bench)
+        self.spare, senders = _spare(train, federation, inputs)
         self.clone = Sender(self.spare.client.requires_grad_(), senders)
 
     def view(self, common: ServerView) -> ServerView:
@@ -52,38 +54,38 @@ class Seat(Server):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Seated(Reconstruct):
+class ServerAttack(Reconstruct):
     """The seeded training once more, with the attack inside it. No step is kept."""
 
-    seat: ClassVar[type[Seat]]
+    attacker: ClassVar[type[AttackingServer]]
 
-    def training(self, bench: Workbench) -> Train:
+    def training(self, inputs: StageInputs) -> Train:
         return self.release.train
 
-    def run(self, bench: Workbench) -> tuple[Attacked, Reconstructions]:
-        train, victims = self.training(bench), self.release.victims(bench)
-        auxiliary, attack = bench.images("auxiliary"), copy.deepcopy(self.attack)
+    def run(self, inputs: StageInputs) -> tuple[Attacked, Reconstructions]:
+        train, victims = self.training(inputs), self.release.victims(inputs)
+        auxiliary, attack = inputs.images("auxiliary"), copy.deepcopy(self.attack)
         with stream(self.seed, train.name):
-            federation = train.federation(bench)
+            federation = train.federation(inputs)
             model, hooks = federation.clients[0].model, federation.clients[0].hooks
             with stream(self.seed, "attacker"):
-                seat = self.seat(federation, attack, train, bench)
+                attacker = self.attacker(federation, attack, train, inputs)
                 common = ServerView(
-                    activations=torch.zeros(0, *model.cut_shape, device=bench.ctx.device),
+                    activations=torch.zeros(0, *model.cut_shape, device=inputs.ctx.device),
                     labels=victims.labels[:0],
                     auxiliary=auxiliary.floats(),
                     auxiliary_labels=auxiliary.labels.clone(),
-                    classes=bench.splits.classes(),
-                    clone=seat.clone,
+                    classes=inputs.splits.classes(),
+                    clone=attacker.clone,
                 )
-                seat.attack.begin(seat.view(common), bench.ctx)
-            federation.server = seat
-            train.play(federation, bench)
+                attacker.attack.begin(attacker.view(common), inputs.ctx)
+            federation.server = attacker
+            train.play(federation, inputs)
         with torch.no_grad(), evaluating(model):
             sent = in_batches(lambda x: hooks.release(model.client(x), x, True), victims.floats())
-        view = seat.view(replace(common, activations=sent, labels=victims.labels.clone()))
-        images = checked_images(attack.run(view, bench.ctx), tuple(victims.pixels.shape), attack)
-        flags = ["unconverged"] * still_improving(bench.ctx.curves.get("objective", []))
+        view = attacker.view(replace(common, activations=sent, labels=victims.labels.clone()))
+        images = checked_images(attack.run(view, inputs.ctx), tuple(victims.pixels.shape), attack)
+        flags = ["unconverged"] * still_improving(inputs.ctx.curves.get("objective", []))
         flags += ["bypassed"] * (train is not self.release.train)
         return Attacked(flags), Reconstructions(
             reconstructions=images, rehearsed=images[:0], loops={}
@@ -91,10 +93,10 @@ class Seated(Reconstruct):
 
 
 def _spare(
-    train: Train, federation: Federation, bench: Workbench
+    train: Train, federation: Federation, inputs: StageInputs
 ) -> tuple[SplitModel, list[Defense]]:
     """The architecture and defense, with their fixed secrets, and none of the client's weights."""
-    data, classes, device = bench.images("auxiliary"), bench.splits.classes(), bench.ctx.device
+    data, classes, device = inputs.images("auxiliary"), inputs.splits.classes(), inputs.ctx.device
     parts = training_parts(train.phase.defense)
     model, hooks = train.blueprint.build(parts, data, classes, device)
     other = replace(train.blueprint, seed=stream_seed("clone", train.seed))
@@ -111,19 +113,19 @@ def _spare(
     return model, senders
 
 
-class SeatedTrack(Track):
+class ServerTrack(Track):
     title: ClassVar[str]
     about: ClassVar[str]
     contract: ClassVar[type]
     """The class that its attacks extend."""
 
-    def sheet(self, setting: Setting) -> Sheet:
-        sheet = describe(self.name, setting.scores, setting.protocol.activations.rank_by, 0)
+    def track_info(self, resolved: ResolvedProtocol) -> TrackInfo:
+        track_info = describe(self.name, resolved.scores, resolved.protocol.activations.rank_by, 0)
         budget = Note("These attacks get no doublings, so any entry may leak more than shown.")
-        notes = [*sheet.notes[:-1], budget]
-        return replace(sheet, title=self.title, about=self.about, notes=notes, flags=FLAGS)
+        notes = [*track_info.notes[:-1], budget]
+        return replace(track_info, title=self.title, about=self.about, notes=notes, flags=FLAGS)
 
-    def check(self, setting: Setting, attacks: Sequence[Entrant[Attack]]) -> None:
+    def check(self, resolved: ResolvedProtocol, attacks: Sequence[Entrant[Attack]]) -> None:
         for attack in attacks:
             require_no_preparation(attack)
             require(
@@ -136,9 +138,11 @@ class SeatedTrack(Track):
         comes_late = overrides(part, "release") and not part.in_training
         return comes_late and not (shapes_training(part) or overrides(part, "plan"))
 
-    def attempt(self, graph: Graph, kind: type[Seated], attack: Entrant[Attack]) -> dict[str, Any]:
+    def attempt(
+        self, graph: Graph, kind: type[ServerAttack], attack: Entrant[Attack]
+    ) -> dict[str, Any]:
         """The fields of the stage that measures it. What is bypassed does not play at all."""
-        section, scores = graph.setting.protocol.activations, scores_of(graph.setting.scores)
+        section, scores = graph.resolved.protocol.activations, scores_of(graph.resolved.scores)
         acting = graph.keeping(lambda part: not self.bypasses(part))
         return {
             "attempt": graph.add(

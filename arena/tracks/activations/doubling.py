@@ -10,9 +10,9 @@ from arena.api.defense import overrides
 from arena.engine.stages.graph import Graph
 from arena.errors import require
 from arena.store.records import Effort
-from arena.store.sheets import Column
-from arena.tracks.activations.sheet import CONVERGED_GAIN
+from arena.store.tracks import Column
 from arena.tracks.activations.stages import Guess, Measure, Reconstruct
+from arena.tracks.activations.track_info import CONVERGED_GAIN
 
 # A rival this near the leader may overtake it with a budget of its own.
 CONTENDING = 0.25
@@ -41,19 +41,19 @@ def _doubled(attack: Attack) -> Attack | None:
 
 
 @dataclass
-class Ladder:
+class Doubling:
     """One attack at ever larger budgets."""
 
-    rungs: list[Measure]
-    next_rung: Callable[[Attack, Measure], Measure]
+    levels: list[Measure]
+    next_level: Callable[[Attack, Measure], Measure]
     reached: int = 0
     """Its doublings in earlier runs. It keeps them, or a new rival could raise the score."""
     privacy: list[float] = field(default_factory=list)
-    """What each finished rung left of it on the attacker's held-out images."""
+    """What each finished level left of it on the attacker's held-out images."""
 
     def double(self) -> bool:
-        if attack := _doubled(self.rungs[-1].attempt.attack):
-            self.rungs.append(self.next_rung(attack, self.rungs[-1]))
+        if attack := _doubled(self.levels[-1].attempt.attack):
+            self.levels.append(self.next_level(attack, self.levels[-1]))
         return attack is not None
 
     @property
@@ -69,27 +69,27 @@ class Ladder:
 
     @property
     def best(self) -> Measure:
-        return self.rungs[self.privacy.index(min(self.privacy)) if self.privacy else 0]
+        return self.levels[self.privacy.index(min(self.privacy)) if self.privacy else 0]
 
     @property
     def effort(self) -> Effort | None:
-        if (budget := budget_of(self.rungs[-1].attempt.attack)) is None:
+        if (budget := budget_of(self.levels[-1].attempt.attack)) is None:
             return None
         return Effort(
             budget=budget,
-            doublings=len(self.rungs) - 1,
+            doublings=len(self.levels) - 1,
             last_gain=self.last_gain,
             converged=self.converged,
         )
 
 
-def ladder_of(
+def doubling_of(
     graph: Graph, label: str, attack: Attack, controls: Guess, ranks_by: str, **attempt: Any
-) -> Ladder:
+) -> Doubling:
     """The attack at its own budget. `attempt` has the other fields of its `Reconstruct` stages."""
     epoch = getattr(attempt["release"], "epoch", None)
 
-    def rung(attack: Attack, below: Measure | None) -> Measure:
+    def level(attack: Attack, below: Measure | None) -> Measure:
         name = f"{label} against {graph.defense.label}" + f" at epoch {epoch}" * bool(epoch)
         name += f", {attack.budget_parameter} doubled to {budget_of(attack):g}" if below else ""
         earlier = below and below.attempt
@@ -99,26 +99,34 @@ def ladder_of(
         )
 
     sends_plainly = not any(overrides(part, "release") for part in attempt["release"].parts)
-    return Ladder([rung(attack.unopposed() if sends_plainly else attack, None)], rung)
+    return Doubling([level(attack.unopposed() if sends_plainly else attack, None)], level)
 
 
-def climb(graph: Graph, ladders: Sequence[Ladder], score: Column, doublings: int) -> None:
-    """Add rungs, the leader's first, as far as the finished ones decide."""
-    for ladder in ladders:
-        for _ in range(ladder.reached):
-            ladder.double()
-    unread = [(ladder, rung) for ladder in ladders for rung in ladder.rungs if doublings]
-    while found := graph.values([rung for _, rung in unread]):
-        for (ladder, _), measured in zip(unread, found, strict=True):
+def double_budgets(
+    graph: Graph, doubled_attacks: Sequence[Doubling], score: Column, doublings: int
+) -> None:
+    """Add levels, the leader's first, as far as the finished ones decide."""
+    for doubling in doubled_attacks:
+        for _ in range(doubling.reached):
+            doubling.double()
+    unread = [
+        (doubling, level) for doubling in doubled_attacks for level in doubling.levels if doublings
+    ]
+    while found := graph.values([level for _, level in unread]):
+        for (doubling, _), measured in zip(unread, found, strict=True):
             if measured and measured.rehearsal is not None:
-                ladder.privacy.append(score.privacy(measured.rehearsal))
-        sound = [ladder for ladder in ladders if len(ladder.privacy) == len(ladder.rungs)]
-        sound.sort(key=lambda ladder: (min(ladder.privacy), ladder.rungs[0].key))
+                doubling.privacy.append(score.privacy(measured.rehearsal))
+        sound = [
+            doubling
+            for doubling in doubled_attacks
+            if len(doubling.privacy) == len(doubling.levels)
+        ]
+        sound.sort(key=lambda doubling: (min(doubling.privacy), doubling.levels[0].key))
         unread = []
-        for ladder in sound:
+        for doubling in sound:
             lead = min(sound[0].privacy)
-            if min(ladder.privacy) - lead > CONTENDING * abs(lead):
+            if min(doubling.privacy) - lead > CONTENDING * abs(lead):
                 break
-            if len(ladder.rungs) <= doublings and not ladder.converged and ladder.double():
-                unread = [(ladder, ladder.rungs[-1])]
+            if len(doubling.levels) <= doublings and not doubling.converged and doubling.double():
+                unread = [(doubling, doubling.levels[-1])]
                 break

@@ -10,7 +10,7 @@ from arena.scores.aligned_mse import AlignedMse
 from arena.scores.mse import Mse
 from arena.scores.psnr import Psnr
 from arena.scores.ssim import Ssim
-from arena.store.sheets import Column, Figure, Gallery, Note, Sheet
+from arena.store.tracks import Column, Figure, Gallery, Note, TrackInfo
 
 BUILT_IN: dict[str, Score] = {
     "mse": Mse(),
@@ -61,7 +61,7 @@ def column_of(name: str, score: Score) -> Column:
 
 def describe(
     name: str, added: Mapping[str, Entrant[Score]], ranks_by: str, doublings: int
-) -> Sheet:
+) -> TrackInfo:
     measured = {label: column_of(label, score) for label, score in scores_of(added).items()}
     measured |= {n: replace(measured[n], version=entrant.version) for n, entrant in added.items()}
     ranking = measured[ranks_by]
@@ -70,7 +70,7 @@ def describe(
     controls = ["baseline"] if ranks_by == "mse" else list(GUESSES)
     adjusts = type(scores_of(added)[ranks_by]).adjust is not Score.adjust
     adjusted = f" They are shown as {ranking.heading} sees them." * adjusts
-    return Sheet(
+    return TrackInfo(
         name=name,
         title="Reconstructing images from activations",
         about="A curious server knows the client's weights and its defense, and has similar "

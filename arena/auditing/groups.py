@@ -8,9 +8,9 @@ from arena.api.attack import Attack
 from arena.api.defense import Defense
 from arena.attacks.optimize import Optimize
 from arena.auditing.cuts import Cut, control_cut
-from arena.auditing.track import AuditGraph, AuditSetting, AuditTrack
+from arena.auditing.track import AuditGraph, AuditTrack, ResolvedAudit
 from arena.data.splits import Splits
-from arena.engine.planning.planner import Contest
+from arena.engine.planning.planner import MatchGroup
 from arena.engine.protocol.schema import (
     ActivationsSection,
     Protocol,
@@ -31,15 +31,15 @@ def protocol_of(victims: int, agreement: float, device: torch.device) -> Protoco
     )
 
 
-def contests_of(
+def groups_of(
     protocol: Protocol,
     cuts: Sequence[Cut],
     splits_by_seed: Sequence[Splits],
     defenses: Sequence[Entrant[Defense]],
     attacks: Sequence[Entrant[Attack]],
     attacks_were_named: bool,
-) -> list[Contest]:
-    track, control, contests = AuditTrack(), control_cut(cuts[0].probe), []
+) -> list[MatchGroup]:
+    track, control, groups = AuditTrack(), control_cut(cuts[0].probe), []
     for cut in cuts:
         require(
             cut.reading is not None or not any(defense.ranges for defense in defenses),
@@ -49,7 +49,7 @@ def contests_of(
         able = attacks_were_named or cut.has_gradient
         own = [attack for attack in attacks if able or not isinstance(attack.plugin, Optimize)]
         for seed, splits in enumerate(splits_by_seed):
-            setting = AuditSetting(
+            resolved = ResolvedAudit(
                 protocol=protocol,
                 splits=splits,
                 models=[(cut, 1)],
@@ -59,5 +59,7 @@ def contests_of(
                 control=control,
                 attacks_were_named=attacks_were_named,
             )
-            contests += [Contest(setting, track, d, own, seed, AuditGraph, track) for d in defenses]
-    return contests
+            groups += [
+                MatchGroup(resolved, track, d, own, seed, AuditGraph, track) for d in defenses
+            ]
+    return groups

@@ -34,7 +34,7 @@ _opened: dict[str, _Opened] = {}
 
 
 @dataclass(frozen=True)
-class Parcel:
+class WorkerPayload:
     id: str
     installation: str
     sources: dict[str, Source]
@@ -53,9 +53,9 @@ def pickled(stages: dict[str, AnyStage]) -> bytes:
         raise InputError(message) from error
 
 
-def pack_parcel(job: Job) -> Parcel:
+def pack_payload(job: Job) -> WorkerPayload:
     """It holds the stages known now. Those that the plan adds travel with their trials."""
-    return Parcel(
+    return WorkerPayload(
         id=uuid.uuid4().hex,
         installation=installation(),
         sources=shipped_sources(job.plugins),
@@ -78,24 +78,24 @@ def _from_arrays(splits: Splits, arrays: dict[str, list[np.ndarray]]) -> Splits:
     return dataclasses.replace(splits, roles=roles)
 
 
-def _open(parcel: Parcel) -> _Opened:
-    if parcel.id not in _opened:
+def _open(payload: WorkerPayload) -> _Opened:
+    if payload.id not in _opened:
         _opened.clear()
-        provide(parcel.sources)
-        _opened[parcel.id] = (
-            cloudpickle.loads(parcel.stages.data),
-            {name: _from_arrays(*packed) for name, packed in parcel.data.items()},
-            StageCache(Volume(parcel.store)),
+        provide(payload.sources)
+        _opened[payload.id] = (
+            cloudpickle.loads(payload.stages.data),
+            {name: _from_arrays(*packed) for name, packed in payload.data.items()},
+            StageCache(Volume(payload.store)),
         )
-    return _opened[parcel.id]
+    return _opened[payload.id]
 
 
-def run_trial(config: dict[str, Any], parcel: Parcel) -> dict[str, Any]:
+def run_trial(config: dict[str, Any], payload: WorkerPayload) -> dict[str, Any]:
     """A failure is returned as data, so that an errored trial without one means a crash."""
-    if installation() != parcel.installation:  # A node that joined after the first checks.
-        return {"failure": f"A worker has arena {installation()}, not {parcel.installation}"}
+    if installation() != payload.installation:  # A node that joined after the first checks.
+        return {"failure": f"A worker has arena {installation()}, not {payload.installation}"}
     try:
-        stages, splits, results = _open(parcel)
+        stages, splits, results = _open(payload)
         stage = (cloudpickle.loads(config["added"]) if config["added"] else stages)[config["stage"]]
     except Exception as error:
         return {"failure": f"A worker cannot load the plugins: {explain(error)}"}

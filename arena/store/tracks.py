@@ -76,7 +76,7 @@ class Gallery:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sheet:
+class TrackInfo:
     name: str
     title: str
     about: str = ""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from arena.store.sheets import Column, Figure, Gallery, Note, Sheet
+from arena.store.tracks import Column, Figure, Gallery, Note, TrackInfo
 
 COLUMNS = [
     Column(name="attack_accuracy", heading="Attack acc.", private="lower", shown="always"),
@@ -66,9 +66,9 @@ def doubts(scores: Mapping[str, float]) -> Iterator[str]:
         yield "weak_evaluator"
 
 
-def describe(name: str, evaluator: str) -> Sheet:
+def describe(name: str, evaluator: str) -> TrackInfo:
     evaluator = evaluator.replace("{", "{{").replace("}", "}}")
-    return Sheet(
+    return TrackInfo(
         name=name,
         title="Recovering private classes from the model",
         about="Someone holds the trained model, or can ask it for labels, and has public images"

@@ -14,15 +14,15 @@ from arena.ranking.rows import Row
 from arena.ranking.selection import by_track, names
 from arena.ranking.standings import Standing
 from arena.ranking.studies import described, differences
-from arena.store.output import Played
+from arena.store.output import StoredBoard
 from arena.store.records import Match
 
 _PER_IMAGE = "per_image/"
 
 
 @dataclass(frozen=True)
-class Evidence:
-    played: Played
+class StoredRow:
+    played: StoredBoard
     board: Board
     standing: Standing
     row: Row
@@ -38,15 +38,15 @@ class Evidence:
 
     def content(self, key: str) -> bytes | None:
         cache = self.played.output.results
-        receipt = cache.receipt(key)
-        return cache.tensors(key, receipt) if receipt else None
+        stage_result = cache.stage_result(key)
+        return cache.tensors(key, stage_result) if stage_result else None
 
     def training(self, seed: int) -> bytes:
         """What the last phase of training left. Its curves are the ones that the price repeats."""
         cache, stages = self.played.output.results, self.match(seed).stages
-        receipts = {key: found.values for key in stages if (found := cache.receipt(key))}
-        curves = receipts.get(stages[1], {}).get("curves")
-        for key, values in receipts.items():
+        stage_results = {key: found.values for key in stages if (found := cache.stage_result(key))}
+        curves = stage_results.get(stages[1], {}).get("curves")
+        for key, values in stage_results.items():
             is_training = "accuracy" not in values and curves and values.get("curves") == curves
             if is_training and (content := self.content(key)):
                 return content
@@ -71,15 +71,15 @@ class Evidence:
     @property
     def has_images(self) -> bool:
         """Whether its track reconstructs single images."""
-        return "mse" in self.board.sheet.by_name
+        return "mse" in self.board.track_info.by_name
 
     @property
     def _matches(self) -> Sequence[Match]:
-        name, sheet = self.standing.name, self.board.sheet
+        name, track_info = self.standing.name, self.board.track_info
         require(bool(self.row["rank"]), f"{name} is {self.row['status']}: {self.row['reason']}")
         require(
             self.has_images,
-            f"The {sheet.name} track reconstructs no single image; its pictures are in the report",
+            f"The {track_info.name} track rebuilds no single image; see the report's pictures",
         )
         return self.standing.result.matches
 
@@ -102,7 +102,7 @@ class Evidence:
         rows = []
         for match in self._matches:
             arrays = self._arrays(match.stages[:1], _PER_IMAGE)
-            columns = (column.name for column in self.board.sheet.columns)
+            columns = (column.name for column in self.board.track_info.columns)
             scores = {
                 n: arrays[_PER_IMAGE + n].tolist() for n in columns if _PER_IMAGE + n in arrays
             }
@@ -116,7 +116,7 @@ class Evidence:
         return rows
 
 
-def find(run: Sequence[Played], label: str, track: str | None, board: str | None) -> Evidence:
+def find(run: Sequence[StoredBoard], label: str, track: str | None, board: str | None) -> StoredRow:
     """The row with this label, or the only one that it names as a filter."""
     by_id = {played.info.id: played for played in run}
     if board is not None and board not in by_id:
@@ -133,4 +133,4 @@ def find(run: Sequence[Played], label: str, track: str | None, board: str | None
     if len(found) != 1:
         what = "one defense among those called" if found else "defense on this board:"
         raise unknown(what, label, [standing.name for standing, _ in found or rows])
-    return Evidence(played, own, *found[0])
+    return StoredRow(played, own, *found[0])
