@@ -20,7 +20,7 @@ from arena import Attack, AttributeView, Context, Defense, LinkageView, Model, S
 from arena.api.defense import overrides
 from arena.api.images import Images
 from arena.api.model import SplitModel
-from arena.auditing import likeness
+from arena.auditing.grades import likeness
 from arena.data.collection import Geometry
 from arena.data.reading import Reader
 from arena.engine import tournament as play_module

@@ -12,9 +12,9 @@ from torch import nn
 from torchvision.models import resnet18
 
 from arena import InputError, audit
-from arena.auditing.cuts import cut_at
-from arena.auditing.subject import Subject
-from arena.auditing.weights import load_weights
+from arena.auditing.model.cuts import cut_at
+from arena.auditing.model.subject import Subject
+from arena.auditing.model.weights import load_weights
 from arena.cli.main import main
 
 

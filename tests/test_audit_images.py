@@ -13,8 +13,8 @@ from torchvision.transforms import CenterCrop, Compose, Normalize, RandomCrop, R
 
 from arena import InputError, audit
 from arena.api.images import Images, to_bytes
-from arena.auditing.likeness import SCORES
-from arena.auditing.severity import detail_of, grade_of
+from arena.auditing.grades.likeness import SCORES
+from arena.auditing.grades.severity import detail_of, grade_of
 from arena.scoring.reconstructions import control_scores, measure
 
 QUICK = {"attacks": ["linear"], "victims": 4}

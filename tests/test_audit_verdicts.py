@@ -21,9 +21,9 @@ from torch import nn
 
 from arena import Attack, Defense, InputError, LinkageView, audit, check, register
 from arena.api.images import Images
-from arena.auditing.cuts import cut_at
-from arena.auditing.likeness import SCORES
-from arena.auditing.severity import grade_of
+from arena.auditing.grades.likeness import SCORES
+from arena.auditing.grades.severity import grade_of
+from arena.auditing.model.cuts import cut_at
 from arena.cli.main import main
 from arena.scoring.reconstructions import control_scores, measure
 from arena.store.output import Output

@@ -10,7 +10,7 @@ from torch import nn
 
 import arena as public
 from arena import Attack, Dataset, Defense, InputError, Model, Score, check, register
-from arena.auditing.entrants import attackers, defenders
+from arena.auditing.planning.entrants import attackers, defenders
 from arena.cli.main import main
 from arena.cli.plugin_page import reference_page
 from arena.defenses.laplace import Laplace

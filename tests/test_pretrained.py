@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from arena import InputError, Model
 from arena.api.model import SplitModel
-from arena.auditing.loading import frozen_copy, model_named
+from arena.auditing.model.loading import frozen_copy, model_named
 from arena.cli.main import main
 from arena.errors import StageError
 from arena.models import pretrained

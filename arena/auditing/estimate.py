@@ -11,9 +11,9 @@ from arena.api.attack import Attack
 from arena.attacks.inverters import TrainedInverter
 from arena.attacks.optimize import Optimize
 from arena.attacks.refiner import Refiner
-from arena.auditing.cuts import Cut
-from arena.auditing.release import ANSWERS, GUIDE_IMAGES, MOST_DRAWS
-from arena.auditing.track import ResolvedAudit
+from arena.auditing.model.cuts import Cut
+from arena.auditing.planning.release import ANSWERS, GUIDE_IMAGES, MOST_DRAWS
+from arena.auditing.planning.track import ResolvedAudit
 from arena.engine.planning.planner import MatchGroup, Plan
 from arena.engine.planning.searching import HALVINGS_WITHOUT_TRAINING
 from arena.notices import duration

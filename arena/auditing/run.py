@@ -11,18 +11,19 @@ from torch import nn
 
 from arena.api.attack import Attack
 from arena.api.defense import Defense
-from arena.auditing import entrants, report
-from arena.auditing.accuracy import known_classes, with_answers
-from arena.auditing.cuts import Cut, cut_at
 from arena.auditing.estimate import forecast
-from arena.auditing.findings import Row, findings_of
-from arena.auditing.framing import framed
-from arena.auditing.groups import groups_of, protocol_of
-from arena.auditing.loading import frozen_copy, subject_of
-from arena.auditing.roles import named_duplicates, splits_of
-from arena.auditing.sight import entering, require_sight
-from arena.auditing.subject import Subject
-from arena.auditing.utility import kind_named
+from arena.auditing.grades import report
+from arena.auditing.grades.findings import Row, findings_of
+from arena.auditing.images.accuracy import known_classes, with_answers
+from arena.auditing.images.framing import framed
+from arena.auditing.images.roles import named_duplicates, splits_of
+from arena.auditing.images.sight import entering, require_sight
+from arena.auditing.model.cuts import Cut, cut_at
+from arena.auditing.model.loading import frozen_copy, subject_of
+from arena.auditing.model.subject import Subject
+from arena.auditing.model.utility import kind_named
+from arena.auditing.planning import entrants
+from arena.auditing.planning.groups import groups_of, protocol_of
 from arena.data.collection import Collection, Geometry
 from arena.data.reading import Reader, is_public
 from arena.data.splits import Splits

@@ -64,10 +64,10 @@ def main(
         attack: The same for an attack.
         share_pictures: Put the pictures of your images into audit.html itself.
     """
-    from arena.auditing.advice import summary
-    from arena.auditing.gate import failures
-    from arena.auditing.loading import function_named, model_named
-    from arena.auditing.report import table
+    from arena.auditing.grades.advice import summary
+    from arena.auditing.grades.gate import failures
+    from arena.auditing.grades.report import table
+    from arena.auditing.model.loading import function_named, model_named
     from arena.auditing.run import REPORT, rows_and_page
     from arena.leaderboards.tables.formats import write
     from arena.store.output import Output

@@ -17,7 +17,7 @@ from arena.api.defense import HOOKS, Defense, Step, overrides, parts, training_p
 from arena.api.model import Model
 from arena.api.score import Score
 from arena.attacks.fsha import Fsha
-from arena.auditing.trial import trial_plan
+from arena.auditing.planning.trial import trial_plan
 from arena.engine.planning.planner import Plan
 from arena.engine.planning.resolution import Choices, resolve_variants
 from arena.engine.protocol.loading import load_protocol

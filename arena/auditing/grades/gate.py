@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from arena.auditing.advice import place, rank
-from arena.auditing.findings import Row
-from arena.auditing.severity import Grade
+from arena.auditing.grades.advice import place, rank
+from arena.auditing.grades.findings import Row
+from arena.auditing.grades.severity import Grade
 from arena.store.records import UNDEFENDED
 
 

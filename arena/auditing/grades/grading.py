@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from arena.auditing.severity import Grade, beats_luck, grade_of, shows_leak
+from arena.auditing.grades.severity import Grade, beats_luck, grade_of, shows_leak
 from arena.store.records import Match
 
 REBUILD, LINK, INFER = "rebuild", "link", "infer"

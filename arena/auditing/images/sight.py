@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from arena.auditing.cuts import Cut
-from arena.auditing.likeness import varying
-from arena.auditing.memo import Function
-from arena.auditing.subject import Subject
+from arena.auditing.grades.likeness import varying
+from arena.auditing.model.cuts import Cut
+from arena.auditing.model.memo import Function
+from arena.auditing.model.subject import Subject
 from arena.errors import InputError
 from arena.seeding import generator, stream
 from arena.training.deployment import in_batches

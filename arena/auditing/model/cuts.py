@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from arena.api.model import Model, SplitModel
-from arena.auditing.layouts import Layout, Stack, find_layout, find_stack
-from arena.auditing.memo import Function
-from arena.auditing.message import Message, dotted
-from arena.auditing.outputs import as_floats, within
-from arena.auditing.subject import Subject, tensor_hash
-from arena.auditing.utility import Clues, Reading, kind_named
+from arena.auditing.model.layouts import Layout, Stack, find_layout, find_stack
+from arena.auditing.model.memo import Function
+from arena.auditing.model.message import Message, dotted
+from arena.auditing.model.outputs import as_floats, within
+from arena.auditing.model.subject import Subject, tensor_hash
+from arena.auditing.model.utility import Clues, Reading, kind_named
 from arena.errors import InputError, explain, require, unknown
 from arena.hashing import digest
 from arena.seeding import generator, stream

@@ -14,7 +14,7 @@ from arena.api.audit_views import AttributeView, LinkageView
 from arena.api.context import begin_attempt
 from arena.api.defense import overrides
 from arena.api.images import Images
-from arena.auditing.release import GivenRelease
+from arena.auditing.planning.release import GivenRelease
 from arena.data.splits import Splits
 from arena.engine.stages.stage import MatchScores, Stage, StageInputs
 from arena.errors import StageError, location

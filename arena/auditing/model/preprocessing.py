@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from arena.auditing.copying import private_copy
-from arena.auditing.memo import Function
+from arena.auditing.model.copying import private_copy
+from arena.auditing.model.memo import Function
 from arena.seeding import stream
 
 _GREY, _STEP = 64 / 255, 128 / 255

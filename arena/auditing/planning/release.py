@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from arena.api.images import Images
-from arena.auditing.cuts import Cut, Half
+from arena.auditing.model.cuts import Cut, Half
 from arena.engine.stages.release import Sending, TuningImages
 from arena.engine.stages.stage import StageInputs
 from arena.errors import Diverged

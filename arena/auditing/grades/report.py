@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from arena.auditing.advice import MEANINGS, defense_name, place, summary
-from arena.auditing.findings import Finding, Row
-from arena.auditing.grading import REBUILD, answers, best
-from arena.auditing.severity import Grade, detail_of, grade_of
-from arena.auditing.utility import MEANINGS as AGREEMENTS
+from arena.auditing.grades.advice import MEANINGS, defense_name, place, summary
+from arena.auditing.grades.findings import Finding, Row
+from arena.auditing.grades.grading import REBUILD, answers, best
+from arena.auditing.grades.severity import Grade, detail_of, grade_of
+from arena.auditing.model.utility import MEANINGS as AGREEMENTS
 from arena.engine.stages.stage import StageInputs
 from arena.leaderboards.pages.pictures import as_png
 from arena.leaderboards.pages.render import Page

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from arena.auditing.outputs import Outputs
+from arena.auditing.model.outputs import Outputs
 from arena.errors import require, unknown
 
 NEIGHBOURS = 5

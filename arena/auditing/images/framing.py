@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from arena.api.images import Images
-from arena.auditing.cuts import Cut
-from arena.auditing.likeness import box_around, without_gaps
-from arena.auditing.memo import Function
-from arena.auditing.sight import extremes, responding
-from arena.auditing.subject import tensor_hash
+from arena.auditing.grades.likeness import box_around, without_gaps
+from arena.auditing.images.sight import extremes, responding
+from arena.auditing.model.cuts import Cut
+from arena.auditing.model.memo import Function
+from arena.auditing.model.subject import tensor_hash
 from arena.data.splits import Splits
 from arena.hashing import digest
 from arena.seeding import generator, stream

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from arena.api.attack import Attack
-from arena.auditing.grading import LINK, REBUILD, answers, by_seed
-from arena.auditing.severity import SUSPICION, Grade, beats_luck, recovers_control
+from arena.auditing.grades.grading import LINK, REBUILD, answers, by_seed
+from arena.auditing.grades.severity import SUSPICION, Grade, beats_luck, recovers_control
 from arena.plugins.identity import label, off_default
 from arena.plugins.registry import built_in_name
 from arena.store.records import UNCONVERGED, Match

@@ -7,8 +7,8 @@ import torch
 from arena.api.attack import Attack
 from arena.api.defense import Defense
 from arena.attacks.optimize import Optimize
-from arena.auditing.cuts import Cut, control_cut
-from arena.auditing.track import AuditGraph, AuditTrack, ResolvedAudit
+from arena.auditing.model.cuts import Cut, control_cut
+from arena.auditing.planning.track import AuditGraph, AuditTrack, ResolvedAudit
 from arena.data.splits import Splits
 from arena.engine.planning.planner import MatchGroup
 from arena.engine.protocol.schema import (

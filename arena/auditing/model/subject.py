@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from arena.auditing.memo import Memo
-from arena.auditing.outputs import Outputs, as_floats, image_axes, tensors_in, with_tensors
+from arena.auditing.model.memo import Memo
+from arena.auditing.model.outputs import Outputs, as_floats, image_axes, tensors_in, with_tensors
 from arena.hashing import checksum, digest
 from arena.seeding import generator, stream
 

@@ -6,7 +6,7 @@ from typing import Any
 from arena.api.attack import Attack
 from arena.api.audit_views import AttributeView, LinkageView
 from arena.api.defense import Defense, overrides, parts, shapes_training
-from arena.auditing.track import AuditTrack
+from arena.auditing.planning.track import AuditTrack
 from arena.errors import require
 from arena.plugins.entrants import Entrant, resolve
 from arena.plugins.registry import built_in_name

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from arena.api.images import Images
-from arena.auditing.copying import original_guarded, private_copy, unwrapped
-from arena.auditing.preprocessing import batch_function
-from arena.auditing.subject import Subject
-from arena.auditing.weights import load_weights, weights_for
+from arena.auditing.model.copying import original_guarded, private_copy, unwrapped
+from arena.auditing.model.preprocessing import batch_function
+from arena.auditing.model.subject import Subject
+from arena.auditing.model.weights import load_weights, weights_for
 from arena.data.pixels import with_channels
 from arena.errors import InputError, explain, require, unknown
 from arena.models.pretrained import whole_network

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from arena.auditing.cuts import Half
-from arena.auditing.release import GivenRelease
+from arena.auditing.model.cuts import Half
+from arena.auditing.planning.release import GivenRelease
 from arena.engine.stages.stage import Stage, StageInputs
 from arena.seeding import stream
 from arena.training.deployment import Sender

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from arena.api.images import Images
-from arena.auditing.accuracy import known_classes
+from arena.auditing.images.accuracy import known_classes
 from arena.data.collection import Collection
 from arena.data.folders import list_folder
 from arena.data.pixels import with_channels

@@ -4,10 +4,10 @@ import torch
 
 from arena.api.attack import Attack
 from arena.api.images import Images
-from arena.auditing.cuts import control_cut
-from arena.auditing.entrants import defenders
-from arena.auditing.groups import groups_of, protocol_of
-from arena.auditing.roles import splits_of
+from arena.auditing.images.roles import splits_of
+from arena.auditing.model.cuts import control_cut
+from arena.auditing.planning.entrants import defenders
+from arena.auditing.planning.groups import groups_of, protocol_of
 from arena.data.collection import Collection
 from arena.engine.planning.planner import Plan
 from arena.plugins.entrants import resolve

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from arena.auditing import doubts
-from arena.auditing.grading import (
+from arena.auditing.grades import doubts
+from arena.auditing.grades.grading import (
     INFER,
     LINK,
     MESSAGE_ONLY,
@@ -19,9 +19,9 @@ from arena.auditing.grading import (
     grade,
     strongest,
 )
-from arena.auditing.matches import matches_of
-from arena.auditing.severity import INCONCLUSIVE, Grade, detail_of
-from arena.auditing.track import ResolvedAudit
+from arena.auditing.grades.matches import matches_of
+from arena.auditing.grades.severity import INCONCLUSIVE, Grade, detail_of
+from arena.auditing.planning.track import ResolvedAudit
 from arena.engine.planning.planner import MatchGroup, Plan
 from arena.ranking.statistics import half_width
 from arena.store.records import Match

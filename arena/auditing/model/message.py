@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from arena.auditing.orders import find_orders, is_shuffled
-from arena.auditing.outputs import Outputs, as_floats, image_axes
+from arena.auditing.model.orders import find_orders, is_shuffled
+from arena.auditing.model.outputs import Outputs, as_floats, image_axes
 from arena.seeding import stream
 
 _FEW_VALUES = 10

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from arena.api.images import Images
-from arena.auditing.cuts import Cut
+from arena.auditing.model.cuts import Cut
 from arena.data.collection import UNLABELLED, Collection
 from arena.data.splits import Splits
 from arena.notices import examples

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from arena.auditing.findings import Row
-from arena.auditing.severity import INCONCLUSIVE, Grade
+from arena.auditing.grades.findings import Row
+from arena.auditing.grades.severity import INCONCLUSIVE, Grade
 from arena.store.records import UNDEFENDED
 
 MEANINGS = {

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from arena.auditing.grading import CONTROL, INFER, LINK, REBUILD, found_by
-from arena.auditing.questions import Infer, Link
-from arena.auditing.release import Utility
+from arena.auditing.grades.grading import CONTROL, INFER, LINK, REBUILD, found_by
+from arena.auditing.planning.questions import Infer, Link
+from arena.auditing.planning.release import Utility
 from arena.engine.planning.planner import MatchGroup, Plan
 from arena.engine.stages.graph import PlannedMatch
 from arena.engine.stages.stage import AnyStage

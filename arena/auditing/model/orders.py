@@ -13,7 +13,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from arena.auditing.outputs import Outputs, as_floats
+from arena.auditing.model.outputs import Outputs, as_floats
 from arena.seeding import stream
 
 _MOST_EXTRA_TOKENS, _FEWEST_TOKENS, _WIDE = 8, 4, 16

@@ -10,13 +10,13 @@ from arena.api.audit_views import AttributeView, LinkageView
 from arena.api.defense import Defense, Phase, overrides, parts
 from arena.api.views import ActivationView
 from arena.attacks.linear import Linear
-from arena.auditing.cuts import Cut
-from arena.auditing.grading import CONTROL, MESSAGE_ONLY
-from arena.auditing.likeness import SCORES
-from arena.auditing.message_only import SwapImages
-from arena.auditing.questions import Infer, Link, labels_name_people, questions_of
-from arena.auditing.release import GivenRelease
-from arena.auditing.severity import Grade, beats_luck, grade_of, recovers_control
+from arena.auditing.grades.grading import CONTROL, MESSAGE_ONLY
+from arena.auditing.grades.likeness import SCORES
+from arena.auditing.grades.severity import Grade, beats_luck, grade_of, recovers_control
+from arena.auditing.model.cuts import Cut
+from arena.auditing.planning.message_only import SwapImages
+from arena.auditing.planning.questions import Infer, Link, labels_name_people, questions_of
+from arena.auditing.planning.release import GivenRelease
 from arena.engine.stages.graph import Graph, PlannedMatch, ResolvedProtocol
 from arena.engine.stages.release import Release
 from arena.plugins.entrants import Entrant, resolve

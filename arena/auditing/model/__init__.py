@@ -1,0 +1,1 @@
+"""The user's model, and the cuts at which it sends."""
