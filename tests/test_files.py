@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from arena import InputError, audit, tournament
 from arena.cli.main import main
+from arena.hashing import digest
 from arena.leaderboards.publishing import Publisher
 from arena.notices import without_passwords, without_paths
 from arena.store.folder import Folder
@@ -28,12 +29,8 @@ RUN = ["run", "smoke", "--serial", "-a", "linear", "-d", "none"]
 
 
 @pytest.fixture(autouse=True)
-def without_mlflow(monkeypatch):
+def without_mlflow_or_plots(monkeypatch):
     monkeypatch.setattr(Publisher, "_attempt", lambda *_: False)
-
-
-@pytest.fixture
-def without_plots(monkeypatch):
     plot = dict.fromkeys(("svg", "phone", "pdf"), b"plot")
     monkeypatch.setattr("arena.leaderboards.pages.drawing.rendered", lambda draw: plot)
 
@@ -73,7 +70,7 @@ def test_a_file_in_the_way_of_a_run_is_refused_by_name_before_any_work(name, cap
     assert not list(Path("out").glob("store/stages/*"))
 
 
-def test_her_other_files_stay_and_force_replaces_only_what_is_in_the_way(without_plots):
+def test_her_other_files_stay_and_force_replaces_only_what_is_in_the_way():
     others = ["plots/gan-curves.pdf", "tables/classes.csv", "store/notes.txt", ".gitignore"]
     kept, report = [hers(f"arena-out/{name}") for name in others], hers("arena-out/report.html")
     Path("arena-out").chmod(0o755)
@@ -96,7 +93,7 @@ def test_her_other_files_stay_and_force_replaces_only_what_is_in_the_way(without
     assert edited.read_text() == "hers"
 
 
-def test_figures_a_site_and_an_export_refuse_her_files_too(arena, without_plots, monkeypatch):
+def test_figures_a_site_and_an_export_refuse_her_files_too(arena, monkeypatch):
     monkeypatch.setattr("arena.exporting.bundle._program", lambda *_: b"program")
     arena.play([], ["linear", "gmi"])
     out = ["--out", str(arena.out)]
@@ -149,7 +146,7 @@ def test_links_and_a_forged_list_lead_to_no_file_of_hers():
     outside, folder = hers("thesis.tex"), Folder(Path("to"))
     folder.write({"a": b"ours"})
     listed = {"files": {"../thesis.tex": ["any content"], str(outside.absolute()): ["any content"]}}
-    Path("to/.arena/files.json").write_text(json.dumps(listed))
+    Path("to/.arena/files.json").write_text(json.dumps([digest(listed), listed]))
     Path("to/link").symlink_to(outside.absolute())
     with pytest.raises(InputError, match="link"):
         folder.write({"link": b"ours"})

@@ -224,9 +224,7 @@ def test_few_images_get_more_epochs_unless_she_has_chosen_them(arena):
     ],
 )
 def test_a_board_warns_at_its_top(accuracy, majority, images, expected):
-    (own,) = ranked(
-        [match("none", accuracy=accuracy)], info(majority=majority, image_counts={"test": images})
-    )
+    (own,) = ranked([match("none", accuracy=accuracy)], info(majority=majority, test_images=images))
     assert len(wording.warnings(own)) == len(expected)
     top = as_markdown(board_table(own)).partition("| Rank")[0]
     assert all(words in top for words in expected)

@@ -45,7 +45,7 @@ def test_a_read_only_folder_says_what_to_do_and_still_shows_its_board(
         monkeypatch.setattr(Path, way, refuse)
     for out in ("arena-out", "new"):
         assert main([*RUN, "--out", out]) == 1
-        assert "Make it writable, or name another folder: --out" in capsys.readouterr().err
+        assert "Make it writable, or name another folder with --out" in capsys.readouterr().err
     assert main(["board"]) == 0
 
 

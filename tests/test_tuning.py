@@ -257,7 +257,7 @@ def test_a_price_within_sampling_error_of_the_edge_is_flagged():
         *(match(f"typed {a}", accuracy=a) for a in (0.98, 0.952, 0.948, 0.9)),
         *(match(f"tuned {a}", accuracy=a, search=search) for a in (0.94, 0.88)),
     ]
-    board = ranked(played, info(image_counts={"validation": 500, "test": 500}))[0]
+    board = ranked(played, info(test_images=500, image_counts={"validation": 500}))[0]
     assert {row["defense"]: (row["status"], row["flags"]) for row in board.rows} == {
         "none": ("ranked", []),
         "typed 0.98": ("ranked", []),

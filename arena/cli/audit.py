@@ -69,9 +69,11 @@ def main(
     from arena.auditing.grades.report import table
     from arena.auditing.model.loading import function_named, model_named
     from arena.auditing.run import REPORT, rows_and_page
+    from arena.auditing.utility import kind_named
     from arena.leaderboards.tables.formats import write
     from arena.store.output import Output
 
+    kind_named(agreement_of)  # It refuses an unknown word before the model is built.
     sys.path.insert(0, str(Path.cwd()))
     with redirect_stdout(sys.stderr):
         network, its_own = model_named(model, weights)

@@ -146,7 +146,7 @@ def rebuild(stored: StoredRow, seed: int, plan: Plan | None = None) -> DefendedM
     with stream(seed, Release.name), torch.no_grad():
         victim = trained.deploy(data, fresh=False)
         # What a defense draws on first use, it drew for the first batch of test images.
-        count = min(batch_size(data.pixels), info.test_images)
+        count = min(batch_size(data.pixels), info.test_images or len(data))
         victim.send(data[torch.arange(count) % len(data)].floats())
         is_same = "probe" not in sent or could_have_sent(
             victim.send, sent, data[: len(sent["activations"])].floats()

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from arena.api.attack import Attack
 from arena.api.defense import Defense, Sum, parts
 from arena.errors import InputError, explain, require, unknown
 from arena.hashing import digest
@@ -132,8 +133,17 @@ def _members(kind: type, item: Any, defaults: Defaults) -> Iterator[list[_Member
         yield [_Member(member, off_default(member), None) for member in objects]
         return
     known: dict[str, type] = registry.registered(kind)
+    own = {
+        n: defaults[n] for n, one in configurable().items() if n in defaults and one is known.get(n)
+    }
     for terms in spec.expand(item, known, what):
-        yield [_member(known[name], defaults.get(name, {}), typed) for name, typed in terms]
+        yield [_member(known[name], own.get(name, {}), typed) for name, typed in terms]
+
+
+def configurable() -> dict[str, type]:
+    """The plugin that each name in `[defaults]` means. Between two kinds, a built-in keeps it."""
+    plugins = [*registry.registered(Defense).items(), *registry.registered(Attack).items()]
+    return dict(sorted(plugins, key=lambda named: registry.is_built_in(named[1])))
 
 
 def _member(plugin: type, defaults: Mapping[str, Any], typed: Mapping[str, Any]) -> _Member:

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from arena.errors import InputError, require
-from arena.hashing import checksum
+from arena.hashing import checksum, digest
 from arena.migration.files import written_earlier
 from arena.notices import examples
 from arena.store import atomic
@@ -146,14 +146,17 @@ class Folder:
         return self.path / BOOKKEEPING / "files.json"
 
     def _manifest(self) -> _Manifest:
+        """Where it is missing or damaged, our files are recognised by their contents."""
         with suppress(FileNotFoundError, NotADirectoryError, ValueError, TypeError):
-            return _Manifest(**json.loads(self._manifest_file.read_bytes()))
+            seal, listed = json.loads(self._manifest_file.read_bytes())
+            if seal == digest(listed):
+                return _Manifest(**listed)
         earlier = written_earlier(self.path).items()
         return _Manifest({name: [checksum(own) if own else _CHANGING] for name, own in earlier})
 
     def _save(self, manifest: _Manifest) -> None:
         with atomic.replacing(self._manifest_file, self.path) as draft:
-            draft.write_bytes(json.dumps(asdict(manifest)).encode())
+            draft.write_bytes(json.dumps([digest(listed := asdict(manifest)), listed]).encode())
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

@@ -32,6 +32,8 @@ class BoardInfo:
     """One for each track, played or not."""
     protocol: dict[str, Any] = field(default_factory=dict)
     image_counts: dict[str, int] = field(default_factory=dict)
+    test_images: int | None = None
+    """How many images measure accuracy. Without it, no sampling error is reckoned."""
     majority: float = 0.5
     """The accuracy of always answering the commonest class."""
     epochs: int = 1
@@ -52,10 +54,6 @@ class BoardInfo:
     fingerprint: str | None = None
     """A hash of its images in their roles."""
     played: float = 0.0
-
-    @property
-    def test_images(self) -> int:
-        return self.image_counts.get("test", 0)
 
 
 @dataclass(frozen=True)

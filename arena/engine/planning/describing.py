@@ -55,6 +55,7 @@ def describe(
             for role, images in resolved.splits.roles.items()
             if len(images) and not role.startswith("evaluator_")
         },
+        test_images=len(test),
         majority=int(test.labels.bincount().max()) / len(test),
         epochs=resolved.protocol.training.epochs,
         class_names=list(resolved.splits.class_names),

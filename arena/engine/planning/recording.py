@@ -53,9 +53,9 @@ class Recorder:
         self._follow(groups, announce=False)
 
     def settled(self, stage: AnyStage, replanned: Iterable[MatchGroup]) -> None:
-        for group, planned_match in self.waiting.pop(stage.key, []):
-            if any(planned_match is planned for planned in self.plan.groups[group].planned_matches):
-                self._record(group, planned_match, announce=True)
+        for group, planned in self.waiting.pop(stage.key, []):
+            if any(planned is one for one in self.plan.groups[group].planned_matches):
+                self._record(group, planned, announce=True)
         self._follow(self._own(replanned), announce=True)
 
     def _own(self, groups: Iterable[MatchGroup]) -> list[MatchGroup]:
@@ -63,14 +63,14 @@ class Recorder:
 
     def _follow(self, groups: Iterable[MatchGroup], announce: bool) -> None:
         for group in groups:
-            for planned_match in self.plan.groups[group].planned_matches:
-                self._record(group, planned_match, announce)
-                for stage in self._ends(group, planned_match):
+            for planned in self.plan.groups[group].planned_matches:
+                self._record(group, planned, announce)
+                for stage in self._ends(group, planned):
                     if stage.key not in self.plan.errors:
-                        self.waiting[stage.key].append((group, planned_match))
+                        self.waiting[stage.key].append((group, planned))
 
-    def _record(self, group: MatchGroup, planned_match: PlannedMatch, announce: bool) -> None:
-        match = self._match(group, planned_match)
+    def _record(self, group: MatchGroup, planned: PlannedMatch, announce: bool) -> None:
+        match = self._match(group, planned)
         old = self.written.get(match.slot)
         if old is None or replace(old, played=match.played) != match:
             self.written[match.slot] = match
@@ -78,50 +78,41 @@ class Recorder:
             if announce and match.status != "pending":
                 self.on_match(match, self.roster)
 
-    def _ends(self, group: MatchGroup, planned_match: PlannedMatch) -> list[AnyStage]:
-        planned_group = self.plan.groups[group]
-        if planned_group.is_provisional:
-            return list(planned_group.tuning_trials)
-        return [planned_match.stage, planned_group.release, *planned_match.tried]
+    def _ends(self, group: MatchGroup, planned: PlannedMatch) -> list[AnyStage]:
+        whole = self.plan.groups[group]
+        if whole.is_provisional:
+            return list(whole.tuning_trials)
+        return [planned.stage, whole.release, *planned.tried]
 
-    def _match(self, group: MatchGroup, planned_match: PlannedMatch) -> Match:
-        planned_group, errors, cache = (
-            self.plan.groups[group],
-            self.plan.errors,
-            self.output.results,
-        )
-        ends = self._ends(group, planned_match)
+    def _match(self, group: MatchGroup, planned: PlannedMatch) -> Match:
+        whole, errors, cache = (self.plan.groups[group], self.plan.errors, self.output.results)
+        ends = self._ends(group, planned)
         # A search's trials belong to the defense, and outlive any attack.
-        played = (
-            () if planned_group.is_provisional else (*lineage(planned_match.stage), *lineage(*ends))
-        )
+        played = () if whole.is_provisional else (*lineage(planned.stage), *lineage(*ends))
         attacking = _attacking(played)
         bypassed = any(map(group.track.bypasses, parts(group.defense.plugin)))
-        signs = [*["naive"] * (not planned_match.attack.plugin.adaptive), *["bypassed"] * bypassed]
+        signs = [*["naive"] * (not planned.attack.plugin.adaptive), *["bypassed"] * bypassed]
         match = Match(
             track=group.track.name,
             defense=group.defense.version,
-            attack=planned_match.attack.version,
+            attack=planned.attack.version,
             seed=group.seed,
-            epoch=planned_match.epoch,
+            epoch=planned.epoch,
             status="pending",
-            flags=list(dict.fromkeys([*signs, *planned_match.flags])),
-            effort=planned_match.effort,
-            stages=[stage.key for stage in lineage(*ends, *planned_group.tuning_trials)],
+            flags=list(dict.fromkeys([*signs, *planned.flags])),
+            effort=planned.effort,
+            stages=[stage.key for stage in lineage(*ends, *whole.tuning_trials)],
             attack_stages=[stage.key for stage in attacking],
             played=self.info.played,
         )
         failures = [errors[s.key] for s in (*ends[1:2], *ends) if errors.get(s.key)]
-        if planned_group.is_provisional:  # Its search goes on, or has stopped at its last trials.
-            failures = [] if planned_group.awaited else failures[::-1]
-        if error := planned_group.refusal or next(iter(failures), None):
+        if whole.is_provisional:  # Its search goes on, or has stopped at its last trials.
+            failures = [] if whole.awaited else failures[::-1]
+        if error := whole.refusal or next(iter(failures), None):
             return replace(match, status="failed", error=error)
-        if planned_group.awaited or not all(stage.key in errors for stage in ends):
+        if whole.awaited or not all(stage.key in errors for stage in ends):
             return match
-        measured, price = (
-            planned_match.stage.stored_values(cache),
-            planned_group.release.stored_values(cache),
-        )
+        measured, price = (planned.stage.stored_values(cache), whole.release.stored_values(cache))
         if measured is None or price is None:
             return replace(match, status="failed", error=_VANISHED)
         if measured.objection:
@@ -135,10 +126,10 @@ class Recorder:
             status="done",
             scores={"accuracy": price.accuracy, **price.costs, **measured.scores},
             score_versions=self.score_versions[match.track],
-            flags=planned_match.effort.settle(flags) if planned_match.effort else flags,
+            flags=planned.effort.settle(flags) if planned.effort else flags,
             guarantee=price.guarantee,
             seconds=sum(stage_result.seconds for stage_result in stage_results if stage_result),
-            search=planned_group.search,
+            search=whole.search,
         )
 
 

@@ -21,7 +21,7 @@ from arena.errors import InputError, require, unknown
 from arena.hashing import digest
 from arena.notices import examples, notice
 from arena.plugins import registry
-from arena.plugins.entrants import Entrant, instantiate, resolve
+from arena.plugins.entrants import Entrant, configurable, instantiate, resolve
 from arena.plugins.models import check_cut, model_from
 from arena.store.records import UNDEFENDED, Search
 from arena.store.tracks import ROW_FIELDS
@@ -182,7 +182,7 @@ def _check_tuning(protocol: Protocol, defenses: Sequence[Entrant[Defense]], all_
 
 
 def _check_defaults(protocol: Protocol) -> None:
-    plugins: dict[str, type] = {**registry.registered(Defense), **registry.registered(Attack)}
+    plugins = configurable()
     for name, values in protocol.defaults.items():
         if name not in plugins:
             raise unknown("plugin in [defaults]:", name, plugins)

@@ -8,20 +8,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel
 
-from arena.api.attack import Attack
-from arena.api.defense import Defense
 from arena.api.model import Model
 from arena.engine.protocol.schema import ModelSection, Protocol
 from arena.errors import InputError
 from arena.plugins import registry
+from arena.plugins.entrants import configurable
 
 
 def kinds_of(key: str, table: Mapping[str, Any]) -> set[type]:
     """Such as {int} or {list, str}. A key that is unknown, or takes anything, gives {object}."""
     words = key.split(".")
     if words[0] == "defaults" and len(words) > 2:
-        plugins = {**registry.registered(Defense), **registry.registered(Attack)}
-        return _of_parameter(plugins.get(".".join(words[1:-1])), words[-1])
+        return _of_parameter(configurable().get(".".join(words[1:-1])), words[-1])
     section: Any = Protocol
     for word in words:
         if not (isinstance(section, type) and issubclass(section, BaseModel)):
