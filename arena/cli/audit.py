@@ -68,8 +68,8 @@ def main(
     from arena.auditing.grades.gate import failures
     from arena.auditing.grades.report import table
     from arena.auditing.model.loading import function_named, model_named
+    from arena.auditing.model.utility import kind_named
     from arena.auditing.run import REPORT, rows_and_page
-    from arena.auditing.utility import kind_named
     from arena.leaderboards.tables.formats import write
     from arena.store.output import Output
 
