@@ -22,12 +22,13 @@ def notice(message: str) -> None:
 
 
 def without_passwords(text: str) -> str:
-    """Without the credentials that a URI can hold, before its host or in its query."""
-    return re.sub(r"(?<=://)\S*@|(?<=[?&])\w*(?:key|secret|token|password|sig)=[^\s&]*&?", "", text)
+    """Remove the credentials that a URI can hold, before its host or in its query."""
+    text = re.sub(r"(?<=://)[^\s/:@]*(:[^\s@]*)?@([^\s/@]*@)*", "", text)
+    return re.sub(r"(?<=[?&])\w*(key|secret|token|password|sig)=[^\s&]*&?", "", text)
 
 
 def without_paths(text: str, folder: str = "") -> str:
-    """With absolute paths made relative to `folder` or the current one, or else cut to a name."""
+    """Make absolute paths relative to `folder` or the current one, or else cut them to a name."""
     here = re.escape(f"{folder or Path.cwd()}{os.sep}")
     return re.sub(_FOLDERS, "…/", re.sub(rf"(?<![\w./]){here}", "", text))
 

@@ -268,12 +268,15 @@ def test_a_folder_that_is_set_up_for_a_team_stays_open_to_it(arena, tmp_path):
     assert readable_by_others(arena.out) == []
 
 
-def test_the_last_run_is_noted_without_credentials():
+def test_the_last_run_is_noted_without_credentials(monkeypatch, capsys):
     output = Output("out")
-    output.store = "s3://key:se/cr@et@bucket/arena?region=x&secret_key=abc&scheme=http"
+    output.store = "s3://key:se/cr@et@bucket/jane@lab?region=x&secret_key=abc&scheme=http"
     output.remember(["0"])
     noted = json.loads(Path("out/last.json").read_text())["value"]["store"]
-    assert noted == without_passwords(noted) == "s3://bucket/arena?region=x&scheme=http"
+    assert noted == without_passwords(noted) == "s3://bucket/jane@lab?region=x&scheme=http"
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID", raising=False)
+    assert main(["board", "--out", "out"]) == 2
+    assert "AWS_ACCESS_KEY_ID" in capsys.readouterr().err
 
 
 FOLDERS = st.lists(st.from_regex(r"[a-zé][a-z_. -]{0,5}", fullmatch=True), min_size=1, max_size=4)

@@ -56,7 +56,7 @@ class _Member:
     shown: Collection[str]
     """The parameters in its label."""
     given: Collection[str] | None
-    """Those that a SPEC or the protocol gave."""
+    """The parameters that a SPEC or the protocol gave."""
     tuned: Mapping[str, tuple[Tune, Range]] = dataclasses.field(default_factory=dict)
 
     def part(self) -> Part:

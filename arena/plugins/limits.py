@@ -11,7 +11,7 @@ _LOOPS = ("steps", "epochs", "rounds", "draws")
 
 
 def require_finite_work(plugin: Any, title: str) -> None:
-    """Other numbers are ceilings or have bounds of their own, and a user's may mean anything."""
+    """Only a built-in's loop counts are limited, since a user's numbers may mean anything."""
     kind = type(plugin)
     ours = [base for base in kind.__mro__ if base.__module__.startswith("arena.")]
     names = {f.name for base in ours if is_dataclass(base) for f in fields(base)}

@@ -27,7 +27,7 @@ class Boards:
         return None if value is None else from_json(BoardInfo, upgraded_board(value))
 
     def infos(self) -> list[BoardInfo]:
-        """Every board's, in the order in which they were last played."""
+        """The records of all boards, in the order in which they were last played."""
         return sorted(filter(None, map(self.info, self.ids())), key=lambda info: info.played)
 
     def write(self, board: str, *records: BoardInfo | Entry | Match) -> None:
@@ -43,7 +43,7 @@ class Boards:
 
     def roster(self, board: str) -> tuple[Roster, list[str]]:
         """All that is on record, and the names of the records that are damaged."""
-        # Matches first: their entries were written before them.
+        # The matches are read first, since their entries were written before them.
         matches, entries = (self._read(board, kind) for kind in ("matches", "entries"))
         damaged = [name for name, value in (entries | matches).items() if value is None]
         return roster_from(filter(None, entries.values()), filter(None, matches.values())), damaged

@@ -11,7 +11,7 @@ _CHECKSUM_LENGTH = 64
 
 @dataclass(frozen=True, kw_only=True)
 class StageResult:
-    """What a finished stage left. It is written last, so its presence means complete."""
+    """What a finished stage left. It is written last, so a stage that has one is complete."""
 
     label: str
     values: dict[str, Any]
@@ -28,7 +28,7 @@ class StageCache:
 
     @staticmethod
     def names(key: str, stage_result: StageResult) -> tuple[str, str]:
-        # Named by content, so two attempts at one stage cannot mix their files.
+        # The tensors are named by content, so two attempts at one stage cannot mix their files.
         return f"stages/{key}.json", f"stages/{key}.{stage_result.tensors[:16]}.safetensors"
 
     def stage_result(self, key: str) -> StageResult | None:

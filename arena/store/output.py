@@ -38,8 +38,14 @@ class Output:
 
     @classmethod
     def last_used(cls, folder: str | Path, force: bool = False) -> "Output":
-        """With the store that the folder's last run had."""
+        """Open a folder with the store that its last run used."""
         last = Volume(_absolute(folder)).read_json(LAST)
+        # Left without credentials, pyarrow would ask a cloud's metadata address for some.
+        require(
+            not (last and last.get("had_credentials")) or "AWS_ACCESS_KEY_ID" in os.environ,
+            "The credentials in the store's URI were not saved. Put them in AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY",
+        )
         output = cls(folder, last and last["store"], force)
         output.volume.check_format()
         return output
@@ -57,7 +63,7 @@ class Output:
 
     @property
     def arguments(self) -> list[str]:
-        """Those by which a command in the current folder finds this output."""
+        """The arguments by which a command in the current folder finds this output."""
         return [] if self.folder == Path(DEFAULT_OUT).absolute() else ["--out", str(self.folder)]
 
     def keep_audit(self, matches: Sequence[Match], stages: Iterable[str]) -> None:
@@ -68,7 +74,7 @@ class Output:
     def remember(self, boards: Sequence[str]) -> None:
         store = self.store and without_passwords(self.store)
         last = {"board": boards[-1], "study": list(boards), "store": store}
-        Volume(self.folder).write_json(LAST, last)
+        Volume(self.folder).write_json(LAST, last | {"had_credentials": store != self.store})
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class BoardInfo:
     note: str = ""
     accuracy_budget: float
     tracks: list[TrackInfo]
-    """One for each track, played or not."""
+    """Every track is described, whether it was played or not."""
     protocol: dict[str, Any] = field(default_factory=dict)
     image_counts: dict[str, int] = field(default_factory=dict)
     test_images: int | None = None
@@ -162,11 +162,11 @@ class Search:
     """How a tuned defense got its setting, for one seed."""
 
     guide: str
-    """The track whose ranking score, under a cheap attack, its points have."""
+    """Each point has this track's ranking score, under a cheap attack."""
     chosen: dict[str, Number]
     budget: float
     points_lost: float | None
-    """By validation accuracy."""
+    """The price is measured on validation images."""
     limit: Literal["nothing_fits", "all_fits"] | None
     points: list[Point]
 
@@ -178,7 +178,7 @@ class Match:
     track: str
     defense: str
     attack: str
-    """Both are the versions of entries."""
+    """`defense` and `attack` are the versions of entries."""
     seed: int
     epoch: int | None = None
     status: Literal["pending", "done", "failed"]
@@ -193,7 +193,7 @@ class Match:
     stages: list[str] = field(default_factory=list)
     """The stage that scored it, the one that measured accuracy, then all others that it needs."""
     attack_stages: list[str] = field(default_factory=list)
-    """Those of them that ran the attack or read its answer, the nearest to the score first."""
+    """The stages that ran the attack or read its answer, the nearest to the score first."""
     played: float = 0.0
 
     @cached_property

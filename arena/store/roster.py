@@ -62,7 +62,7 @@ class Roster:
 
     @cached_property
     def matches(self) -> list[Match]:
-        """Those on the board. One against a replaced attack stays until it has been replayed."""
+        """The matches on the board. One against a replaced attack stays until it is replayed."""
         kept = [match for match in self.records.values() if not self.was_dropped(match)]
         met = {(match.track, match.attack) for match in kept if match.attack in self._listed}
         shown = {}
@@ -74,7 +74,7 @@ class Roster:
         return list(shown.values())
 
     def needed_stages(self) -> set[str]:
-        """What the board's matches rest on, and every model of a defense that is on it."""
+        """The stages of the board's matches, and the models of every defense that is on it."""
         needed = {key for match in self.matches for key in match.stages}
         shown = {match.defense for match in self.matches}
         for match in self.records.values():

@@ -30,11 +30,11 @@ class Column:
     interval: bool = False
     """Whether rows give its interval over seeds even where it does not rank."""
     best_of: str | None = None
-    """Makes this the least private value of that score under any attack."""
+    """If set, the column is the least private value of that score under any attack."""
     pooled: bool = False
-    """Makes this the mean over every attack's matches that have it."""
+    """If set, the column is the mean over the matches of every attack."""
     version: str = ""
-    """Of a plugin's code. Values that another version measured are left out."""
+    """The version of a user's score. Values that another version measured are left out."""
 
     def privacy(self, value: float) -> float:
         """The value, signed so that higher is more private."""
@@ -86,7 +86,7 @@ class TrackInfo:
     axis: str
     """How plots name the score that ranks."""
     controls: Sequence[str] = ()
-    """An attack must beat all of these to have shown anything. The first knows the least."""
+    """An attack must beat all of these to have shown anything. The first is the weakest."""
     trials: str | None = None
     """If the ranking score is a share of successes, the score that counts the tries."""
     beside: Sequence[str] = ()

@@ -44,7 +44,7 @@ def sizes(output: Output) -> dict[str, int]:
 
 def unneeded(output: Output) -> dict[str, int]:
     """The files that no board or audit needs, with their sizes."""
-    # Listed first: a run that starts meanwhile records its matches before it writes a stage.
+    # These are listed first, since a run records its matches before it writes their stages.
     files = {name: f for folder in FOLDERS for name, f in output.volume.listing(folder).items()}
     audits = filter(None, map(output.volume.read_json, output.volume.listing("audits")))
     needed = {key for audit in audits for key in audit["stages"]}

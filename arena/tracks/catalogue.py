@@ -22,7 +22,7 @@ class AuditsOnly(Track):
 
 
 def view_of(attack: type[Attack]) -> type:
-    """An attack that names no view gets the first track's first."""
+    """An attack that names no view gets the first view of the first track."""
     return view_among(attack, [view for track in (*TRACKS, AuditsOnly()) for view in track.views])
 
 

@@ -94,7 +94,7 @@ def _is_replayed_by(old: Entry, new: Entry) -> bool:
 def _free_label(
     roster: Roster, role: Role, entrant: Entrant[Any], taken: set[str], holders: dict[str, Entry]
 ) -> str:
-    """Its own label, or one with more parameters if that would push a live opponent off."""
+    """The label gains parameters while it would push a current opponent off the board."""
     label, parameters = entrant.label, entrant.entry(role).parameters
     for _ in parameters:
         if (holder := holders.get(label)) is None:

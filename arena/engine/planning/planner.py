@@ -36,22 +36,22 @@ class MatchGroup:
     attacks: Sequence[Entrant[Attack]]
     seed: int
     graph: type[Graph] = Graph
-    """Builds its stages. An audit's has a model that is given, and trains none."""
+    """This class builds the stages. An audit's subclass trains no model."""
     guide: Track = GUIDE
-    """Tries the settings of a tuned defense."""
+    """This track tries the settings of a tuned defense."""
     settled: Search | None = None
-    """A search made elsewhere, whose setting is played without another."""
+    """If the search was made elsewhere, its setting is played as it is."""
 
 
 @dataclass(frozen=True)
 class PlannedGroup:
     release: Release
-    """Gives the accuracy."""
+    """This stage measures the accuracy."""
     planned_matches: Sequence[PlannedMatch]
     awaited: frozenset[str]
     """The stages on whose results the matches may yet change."""
     tuning_trials: Sequence[AnyStage] = ()
-    """Those by which a search chooses the defense's setting."""
+    """A search chooses the defense's setting by these stages."""
     search: Search | None = None
     most_to_come: int = 0
     """A bound on the stages that results may yet add."""
@@ -103,9 +103,9 @@ class Plan:
     ) -> None:
         self.cache = cache
         self.protocols = list(dict.fromkeys(group.resolved for group in groups))
-        """One for each board. Stages that boards have in common run once."""
+        """Each board has one. Stages that boards have in common run once."""
         self.stages: dict[str, AnyStage] = {}
-        """All that are wanted so far. Parents come before their children."""
+        """The stages that are wanted so far. Parents come before their children."""
         self.cached: set[str] = set()
         self.errors: dict[str, str | None] = {}
         """For each stage that has ended, why it failed."""
@@ -126,7 +126,7 @@ class Plan:
 
     @property
     def resolved(self) -> ResolvedProtocol:
-        """The first board's, which outside a study is the only one."""
+        """The first board's protocol. Only a study has several."""
         return self.protocols[0]
 
     @property
@@ -139,7 +139,7 @@ class Plan:
 
     @property
     def plugins(self) -> list[Any]:
-        """All that its stages may run, including those yet to be planned."""
+        """Every plugin that a stage may run, now or once the plan has grown."""
         entrants: list[Entrant[Any]] = [group.defense for group in self.groups]
         entrants += [attack for group in self.groups for attack in group.attacks]
         own = [member.plugin for entrant in entrants for member in entrant.members]

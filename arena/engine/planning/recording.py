@@ -134,7 +134,7 @@ class Recorder:
 
 
 def _attacking(stages: Iterable[AnyStage]) -> list[AnyStage]:
-    """Those that run an attack or descend from one that does."""
+    """The stages that run an attack, or descend from one that does."""
     return [
         stage
         for stage in dict.fromkeys(stages)

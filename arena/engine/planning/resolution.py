@@ -32,7 +32,7 @@ MAX_MATCHES = 20_000
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
-    """What replaces the protocol's own entries. Objects are as good as names."""
+    """What replaces the protocol's own entries. Each may be a SPEC or an object."""
 
     defenses: Sequence[str | Defense] | None = None
     attacks: Sequence[str | Attack] | None = None
@@ -129,7 +129,7 @@ def _resolve(
 
 
 def _with_enough_epochs(protocol: Protocol, images: int) -> Protocol:
-    """With `min_steps` turned into epochs, so that only those name the board."""
+    """Turn `min_steps` into epochs, so that equal trainings share a board."""
     training = protocol.training
     rounds = math.ceil(math.ceil(images / training.clients) / training.batch_size)
     steps = rounds * max(1, round(training.clients * training.participation))

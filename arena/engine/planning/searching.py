@@ -28,7 +28,7 @@ class _Candidate:
     position: Position
     values: dict[str, float]
     tried: TrialScores | None
-    """None if it diverged."""
+    """It is None if the training diverged."""
     points_lost: float
     privacy: float
     fits: bool
@@ -45,7 +45,7 @@ class SettingSearch:
 
     @property
     def most_trials(self) -> int:
-        """Besides the undefended model's."""
+        """The undefended model's trial is not counted."""
         if len(self.entrant.ranges) > 1:
             return self._samples + 1 + FINAL_HALVINGS
         return self._halvings + 2

@@ -36,7 +36,7 @@ def load_splits(protocol: Protocol, source: Any, cache: Path | None) -> Splits:
         other = _alike(reader, everything, limit).read(classes.public_data, labelled=False)
         public = select_classes(other, _public_classes(protocol, other.class_names, []))
 
-    # First, so that setting them aside takes private images and leaves every other role as it is.
+    # Validation comes first, so that it takes private images and leaves the other roles alone.
     amounts: dict[str, Amount] = {"validation": data.validation} if data.validation else {}
     amounts |= {"auxiliary": data.auxiliary, "test": data.test}
     if data.source_data is None:
@@ -93,7 +93,7 @@ def _limit(
 
 
 def _alike(reader: Reader, like: Collection, limit: Limit | None) -> Reader:
-    """For a second data set, in the shape of the first."""
+    """A reader that gives a second data set the shape of the first."""
     channels, height, width = like.images.shape
     geometry = Geometry(channels=channels, exact=(height, width))
     return replace(reader, geometry=geometry, folders=None, limit=limit)

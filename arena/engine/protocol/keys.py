@@ -16,7 +16,7 @@ from arena.plugins.entrants import configurable
 
 
 def kinds_of(key: str, table: Mapping[str, Any]) -> set[type]:
-    """Such as {int} or {list, str}. A key that is unknown, or takes anything, gives {object}."""
+    """The types that a key takes, such as {int}. An unknown or untyped key gives {object}."""
     words = key.split(".")
     if words[0] == "defaults" and len(words) > 2:
         return _of_parameter(configurable().get(".".join(words[1:-1])), words[-1])

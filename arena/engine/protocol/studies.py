@@ -49,7 +49,7 @@ def read_variants(
     for values in itertools.product(*axes.values()):
         varied = dict(zip(axes, values, strict=True))
         own = {key: value for key, value in settings.items() if key not in varied} | varied
-        if "training.min_steps" in own:  # Last, since setting the epochs clears it.
+        if "training.min_steps" in own:  # It goes last, since setting the epochs clears it.
             own["training.min_steps"] = own.pop("training.min_steps")
         variants.append(Variant(load_protocol(source, own, shadowed), own, varied))
     return variants
