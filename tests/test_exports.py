@@ -1,6 +1,7 @@
 """What a defense costs the client, and taking a row's model and images out."""
 
 import csv
+import io
 import json
 import shlex
 import shutil
@@ -19,6 +20,9 @@ from arena import Defense, InputError, check, register, results, tournament
 from arena.cli.main import main
 from arena.engine.planning.resolution import Choices
 from arena.engine.tournament import Tournament
+from arena.exporting.programs import program
+from arena.exporting.rebuilding import Client
+from fake_device import ELSEWHERE, FakeDevice
 from support import ROOT, rows, write_plugin
 
 FILES = {"model.pt2", "client.pt2", "server.pt2", "model.safetensors"}
@@ -128,6 +132,27 @@ def test_python_gives_the_measured_model_and_every_seeds_images(arena):
 
 
 @pytest.mark.slow
+def test_a_program_runs_on_either_device_and_names_no_file():
+    class Keyed(Defense):
+        key = torch.tensor([2.0, 3.0]).view(2, 1, 1)
+
+        def release(self, z, x):
+            with torch.autocast("cpu", enabled=False):  # This makes a graph within the graph.
+                ramp = torch.arange(z.shape[-1], device=z.device)
+            return (z * self.key + ramp + torch.tensor([1.0]).to(z.device)).half()
+
+    client, x = Client(torch.nn.Conv2d(1, 2, 3), [Keyed()]), torch.rand(3, 1, 6, 6)
+    content = program(client, lambda count: torch.rand(count, 1, 6, 6))
+    assert b".py" not in content and str(ROOT).encode() not in content
+    loaded = torch.export.load(io.BytesIO(content)).module()
+    torch.testing.assert_close(loaded(x), client(x))
+    with FakeDevice(), torch.no_grad():
+        there = loaded.to(ELSEWHERE)(x.to(ELSEWHERE))
+        assert there.device == ELSEWHERE
+        torch.testing.assert_close(there.cpu(), client(x))
+
+
+@pytest.mark.slow
 def test_the_exported_model_runs_without_the_arena_and_the_protocol_replays_nothing(arena, capsys):
     write_plugin("hers.py", "return z + torch.randn(len(z), *z.shape[1:])")
     write_plugin("frozen.py", "import random; return z + random.random()", name="frozen")
@@ -135,7 +160,7 @@ def test_the_exported_model_runs_without_the_arena_and_the_protocol_replays_noth
     assert main([*play, "frozen.py", "-d", "bottleneck+hers", "-d", "frozen"]) == 0
     assert main(["export", "-d", "bottleneck+hers", "--to", "to"]) == 0
     assert exported() == FILES
-    program = """if True:
+    script = """if True:
         import sys, torch
         sys.modules["arena"] = sys.modules["hers"] = None
         model, client, server = (
@@ -148,7 +173,7 @@ def test_the_exported_model_runs_without_the_arena_and_the_protocol_replays_noth
             assert whole.shape == (count, 5) and not torch.equal(whole, model(x))
         torch.manual_seed(0); print(model(torch.ones(1, 1, 12, 12))[0].tolist())
     """
-    done = subprocess.run([sys.executable, "-I", "-c", program], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-I", "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     ours = results().model("bottleneck+hers")
     torch.manual_seed(0)
