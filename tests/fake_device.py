@@ -112,6 +112,7 @@ def pretend_cuda(gpu, device=ELSEWHERE, assign=setattr):
         "is_available": lambda: True,
         "is_initialized": lambda: True,
         "device_count": lambda: 1,
+        "get_device_name": lambda: "Simulated",
         "get_rng_state": lambda: None,
         "synchronize": gpu.synchronize,
         "empty_cache": gpu.empty_cache,

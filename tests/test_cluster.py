@@ -9,16 +9,18 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+import yaml
 from pyarrow import fs
 
 import arena
 from arena.store.output import last_played
-from support import ARENA, background, board_json, cli, kill_tree, program, wait_for
+from support import ARENA, ROOT, background, board_json, cli, kill_tree, program, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -187,3 +189,28 @@ def test_an_address_where_nothing_answers_is_refused():
         assert (
             "No Ray cluster answers" in cli("run", "smoke", "--address", address, status=2).stderr
         )
+
+
+def recipe(heading):
+    """The first block of code under this heading of the docs."""
+    section = (ROOT / "docs" / "clusters.md").read_text().partition(f"## {heading}\n")[2]
+    return section.split("```")[1].partition("\n")[2]
+
+
+def test_the_slurm_recipe_gives_each_node_its_cores_and_one_token(tmp_path):
+    stand_ins = """
+        scontrol() { echo a b; }; getent() { echo "address-of-$2"; }; sleep() { wait; }
+        openssl() { echo secret; }; srun() { echo "$RAY_AUTH_TOKEN $*"; }; arena() { echo "$*"; }
+    """
+    job = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "SLURM_CPUS_PER_TASK": "16"}
+    shown = subprocess.check_output(["bash", "-c", stand_ins + recipe("Slurm")], env=job, text=True)
+    head, worker, driver = shown.splitlines()
+    assert head.startswith("secret -N1 -n1 -c 16 -w a ray start --head ")
+    assert worker.startswith("secret -N1 -n1 -c 16 -w b ray start --address=address-of-a:6379 ")
+    assert "--address address-of-a:6379" in driver
+
+
+def test_the_kuberay_recipe_has_kuberay_hand_out_the_token_for_our_ray():
+    spec = yaml.safe_load(recipe("KubeRay"))["spec"]
+    assert spec["authOptions"] == {"mode": "token"}
+    assert spec["rayVersion"].split(".")[:2] == version("ray").split(".")[:2]

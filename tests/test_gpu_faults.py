@@ -43,12 +43,12 @@ class OutOfRange(Defense):
         return step.logits[:, step.y + 100].sum()
 
 
-def test_a_broken_gpu_ends_a_serial_run_and_blames_one_stage(arena, gpu):
+def test_a_broken_gpu_ends_a_serial_run_and_blames_one_stage(arena, gpu, capsys):
     tournament = arena.prepare([OutOfRange()])
     with gpu:
         tournament.play(serial=True)
     errors = {tournament.plan.stages[k].label: e for k, e in tournament.plan.errors.items()}
-    assert errors["train none"] is None
+    assert errors["train none"] is None and "Running on Simulated\n" in capsys.readouterr().err
     assert errors["train OutOfRange"].endswith("CUDA error: device-side assert triggered")
     assert errors["release none"].startswith("Not run, since “train OutOfRange” left")
 
@@ -86,9 +86,38 @@ def test_every_way_of_saying_out_of_memory_is_understood():
         torch.AcceleratorError("CUDA error: out of memory"),
         RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
         RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
-        torch.AcceleratorError("CUDA error: an illegal memory access was encountered"),
+        RuntimeError("FIND was unable to find an engine to execute this computation"),
+        RuntimeError("GET was unable to find an engine to execute this computation"),
+        RuntimeError("Unable to find a valid cuDNN algorithm to run convolution"),
+        RuntimeError("cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR, when calling `cusolverDnCr"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle"),
+        RuntimeError("cuFFT error: CUFFT_INTERNAL_ERROR"),
     ]
-    assert list(map(is_out_of_memory, errors)) == [True] * 5 + [False]
+    others = [
+        torch.AcceleratorError("CUDA error: an illegal memory access was encountered"),
+        RuntimeError("cusolver error: CUSOLVER_STATUS_INVALID_VALUE, when calling `cusolverDnXsy"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_BAD_PARAM"),
+        RuntimeError("mat1 and mat2 shapes cannot be multiplied"),
+    ]
+    assert list(filter(is_out_of_memory, errors + others)) == errors
+
+
+def test_a_run_and_the_doctor_name_a_driver_that_is_too_old(arena, monkeypatch, capsys):
+    def init():
+        raise RuntimeError(
+            "The NVIDIA driver on your system is too old (found version 12040). Please update your "
+            "GPU driver by downloading and installing a new version"
+        )
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(report, "examine", lambda device: True)
+    arena.play()
+    report.examine_machine()
+    doctor, run = capsys.readouterr()
+    cause = "too old (found version 12040) for this torch's CUDA 13.0; update the driver"
+    assert "Running on the CPU (no GPU: " in run and cause in run and cause in doctor
 
 
 def searched(device, before_a_chunk=lambda: None):
@@ -133,7 +162,6 @@ def test_the_latent_search_halves_its_chunks_when_a_neighbour_takes_the_memory(g
 def test_the_doctor_passes_a_sound_device_and_fails_a_full_one(gpu, monkeypatch, capsys):
     monkeypatch.setattr(trials, "GPU_SPEED_TRIAL", (2, 4))
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Simulated")
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: gpu.peak)
     with gpu:
         assert report.examine_gpu(0), capsys.readouterr().out

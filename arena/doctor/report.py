@@ -20,7 +20,7 @@ def examine_machine() -> bool:
     print(f"\ncpu: {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}")
     passed = [examine(torch.device("cpu"))]
     if not torch.cuda.is_available():
-        print("\nNo GPU that torch can use")
+        print(f"\nNo GPU that torch can use: {devices.why_no_gpu()}")
         return all(passed)
     return all([*passed, *map(examine_gpu, range(torch.cuda.device_count()))])
 
@@ -41,7 +41,7 @@ def examine_gpu(index: int) -> bool:
 
 
 def examine(device: torch.device) -> bool:
-    """Stops at the first failure, since each trial uses what the earlier ones made."""
+    """It stops at the first failure, since each trial uses what the earlier ones made."""
     for name, trial in Trials(device).in_order().items():
         start = time.monotonic()
         try:

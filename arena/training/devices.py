@@ -1,6 +1,7 @@
-"""What a device has room for, and what state an error has left it in."""
+"""Why torch has no GPU, what a device has room for, and what an error has done to it."""
 
 import gc
+import re
 from collections.abc import Callable
 
 import torch
@@ -9,14 +10,41 @@ from torch import Tensor
 from arena.seeding import stream
 
 GPU = torch.device("cuda")
-# Only torch's GPU allocator has an error type. The driver, cuBLAS, cuDNN and the CPU's use text.
-_NO_MEMORY = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED", "DefaultCPUAllocator")
+# Only torch's GPU allocator has an error type, so the others are known by their text.
+_NO_MEMORY = re.compile(
+    r"""out\ of\ memory | DefaultCPUAllocator | bad_alloc
+    # NVIDIA's libraries allocate for themselves, and report a refusal under almost any status.
+    | \bCU(BLAS|DNN|FFT|RAND|SOLVER|SPARSE)_(?!\w*(INVALID|BAD_PARAM))
+    # torch skips each of cuDNN's algorithms that has no room, until none is left.
+    | [Uu]nable\ to\ find\ (an\ engine|a\ valid\ cuDNN)
+    """,
+    re.VERBOSE,
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether more room may cure the error. A wrong yes costs one retry, and a wrong no costs the
+    stage's checkpoint."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
+        isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
     )
+
+
+def why_no_gpu() -> str:
+    """Call it where `torch.cuda.is_available()` is false, which hides the cause."""
+    if not torch.version.cuda:
+        return "this torch was built without CUDA"
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        cause = re.split(r"\. |\n", str(error))[0]
+        if "too old" in cause:
+            cause += (
+                f" for this torch's CUDA {torch.version.cuda}; update the driver, or install a "
+                "torch that was built for an older CUDA"
+            )
+        return cause
+    return "torch sees none"
 
 
 def gpu_is_broken() -> bool:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
+from arena.engine.runners.allotment import device_name
 from arena.engine.runners.batches import check_batches
 from arena.engine.runners.job import Job
 from arena.engine.runners.retrying import Retries
@@ -17,7 +18,7 @@ from arena.errors import require
 
 
 class TimeLimit(BaseException):
-    """Not an Exception, so that a plugin's own handlers let it through."""
+    """It is not an Exception, so that a plugin's own handlers let it through."""
 
 
 @contextmanager
@@ -47,6 +48,8 @@ def run_serially(job: Job) -> None:
         require(can_ring or not request.time_limit, "Here, time limits need the Ray runner")
     check_batches(job, requests)
     job.begin()
+    if job.schedule.open:
+        job.progress.say(f"Running on {device_name(requests.values())}")
     retries = Retries(job, requests)
     while stage := job.schedule.take():
         request = retries.request(stage)

@@ -11,6 +11,7 @@ import ray
 from ray import tune
 from ray.tune.search import Searcher
 
+from arena.engine.runners import allotment
 from arena.engine.runners.batches import check_batches
 from arena.engine.runners.job import Job
 from arena.engine.runners.payload import failure_in, pack_payload, pickled, run_trial
@@ -127,15 +128,16 @@ class _Watchdog(tune.Callback):
 
 
 def run_with_tune(job: Job, session: Session) -> None:
-    nodes = worker_nodes()
-    requests = job.requests(has_gpu=any(node["Resources"].get("GPU") for node in nodes))
+    sizes = [(node["Resources"]["CPU"], node["Resources"].get("GPU", 0)) for node in worker_nodes()]
+    cpus, gpus = sum(cpu for cpu, _ in sizes), sum(gpu for _, gpu in sizes)
+    requests = job.requests(has_gpu=gpus > 0)
     if (problem := unmet(requests)) and (session.is_private or not job.resources.autoscaling):
         raise InputError(problem)
     if session.is_private:
         check_batches(job, requests)
     else:
         check_nodes(job.results.volume)
-    slots = max(1, sum(_slots(node["Resources"], requests) for node in nodes))
+    slots = max(1, sum(allotment.slots(*size, requests.values()) for size in sizes))
     job.progress.slots = slots = min(slots, job.resources.slots or slots)
 
     def resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
@@ -145,6 +147,9 @@ def run_with_tune(job: Job, session: Session) -> None:
     dispatcher = _Dispatcher(job, requests)
     trainable = tune.with_parameters(run_trial, payload=pack_payload(job))
     job.begin()
+    cluster = f"a cluster that has {cpus:g} CPU and {gpus:g} GPU"
+    where = allotment.device_name(requests.values()) if session.is_private else cluster
+    job.progress.say(f"Running on {where}")
     # Tune queues one trial at a time for a custom searcher, which would keep a cluster small.
     queued = max(slots, 16) if job.resources.autoscaling else slots
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
@@ -168,10 +173,3 @@ def run_with_tune(job: Job, session: Session) -> None:
             ),
         ).fit()
     job.schedule.abandon("Ray Tune stopped before this stage had run")
-
-
-def _slots(node: dict[str, float], requests: dict[Kind, Request]) -> int:
-    return max(
-        int(min(node["CPU"] / r.cpu, node.get("GPU", 0) / r.gpu if r.gpu else node["CPU"]))
-        for r in requests.values()
-    )
