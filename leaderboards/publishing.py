@@ -106,4 +106,4 @@ class Publisher:
         tracks = [BoardRuns(board, matches) for board in boards]
         for runs in tracks:
             runs.sync(report, tracks)
-            self.links[played.info.id, runs.board.track_info.name] = runs.link
+            self.links[played.info.id, runs.board.track.name] = runs.link

@@ -69,7 +69,7 @@ class Arena:
 
 def rows(summary, track="activations"):
     boards = boards_of(summary.played)
-    return {row["defense"]: row for b in boards if b.track_info.name == track for row in b.rows}
+    return {row["defense"]: row for b in boards if b.track.name == track for row in b.rows}
 
 
 def matches_of(summary):

@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from arena import tournament
 from arena.cli.main import main
 from arena.leaderboards.pages.report import Report
-from arena.leaderboards.reference.reference_board import reference_boards
+from arena.leaderboards.reference.board import load_references
 from arena.plugins import registry
 from support import (
     ARENA,
@@ -224,19 +224,19 @@ def test_the_site_leads_from_board_to_board_and_to_the_records(page, width):
     page.context.set_offline(True)
     page.set_viewport_size({"width": width, "height": 800})
     page.goto(Path("site/index.html").absolute().as_uri())
-    first, *others = reference_boards()
-    for reference_board in (*others, first):
-        page.get_by_role("link", name=reference_board.about.title, exact=True).click()
-        expect(page.locator("nav b")).to_have_text(reference_board.about.title)
+    first, *others = load_references()
+    for reference in (*others, first):
+        page.get_by_role("link", name=reference.about.title, exact=True).click()
+        expect(page.locator("nav b")).to_have_text(reference.about.title)
         expect(page.locator(".finding").first).to_be_in_viewport()
-        names = [row["defense"] for board in reference_board.boards for row in board.rows]
+        names = [row["defense"] for board in reference.boards for row in board.rows]
         assert page.locator(".board td.name").all_inner_texts() == names
         hidden = "all => all.filter(box => box.scrollWidth > box.clientWidth).length"
         assert page.locator(".scroll:has(.board)").evaluate_all(hidden) == 0
         for summary in page.locator("summary").all():
             summary.click()
         expect(page.locator("details pre:visible")).to_have_count(
-            sum(len(record.runs) for record in reference_board.records)
+            sum(len(record.runs) for record in reference.records)
         )
         assert all(page.evaluate("[...document.images].map(image => image.naturalWidth)"))
         assert fits(page, width)

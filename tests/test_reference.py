@@ -16,8 +16,8 @@ from arena.engine.planning.board_ids import board_id
 from arena.engine.planning.resolution import Choices
 from arena.engine.protocol.loading import load_protocol
 from arena.engine.tournament import Tournament
+from arena.leaderboards.reference.board import load_reference, load_references
 from arena.leaderboards.reference.records import as_bytes, read_record
-from arena.leaderboards.reference.reference_board import reference_board_called, reference_boards
 from arena.leaderboards.reference.site import table_of
 from arena.plugins import registry
 from arena.plugins.entrants import resolve
@@ -29,9 +29,7 @@ from support import (
 )
 
 TUNED = "laplace(scale=tune)"
-OURS = pytest.mark.parametrize(
-    "reference_board", reference_boards(), ids=lambda reference_board: reference_board.name
-)
+OURS = pytest.mark.parametrize("reference", load_references(), ids=lambda reference: reference.name)
 SHARP = """
 from dataclasses import dataclass
 from arena import register
@@ -44,17 +42,17 @@ class Sharp(Linear):
 """
 
 
-def reference(*words, status=0):
+def command(*words, status=0):
     with registry.setting_aside():  # As in a process of its own.
         assert main(["reference", *map(str, words), "--records", "records"]) == status
 
 
 def play(*words, status=0):
-    reference("play", "tiny", "--serial", *words, status=status)
+    command("play", "tiny", "--serial", *words, status=status)
 
 
 def board():
-    return reference_board_called("tiny", "records").boards[0]
+    return load_reference("tiny", "records").boards[0]
 
 
 def rows():
@@ -138,23 +136,23 @@ def test_a_submission_is_ranked_without_the_others_and_then_verified(tiny, capsy
 
     genuine = record.read_bytes()
     edit(record, inflate)
-    reference("verify", record, "--serial", "--out", "checked", status=3)
+    command("verify", record, "--serial", "--out", "checked", status=3)
     assert "Mismatch" in capsys.readouterr().err and files() == before
 
     record = shutil.copytree(record.parent, Path("mailed")) / record.name
     record.write_bytes(b"\xef\xbb\xbf" + genuine.replace(b"\n", b"\r\n"))
     edit_command = record.read_text().replace('"command": "', '"command": "touch pwned; ')
     record.write_text(edit_command)
-    reference("verify", record, "--serial", "--out", "checked")
+    command("verify", record, "--serial", "--out", "checked")
     assert rows()[HOSTILE_NAMES[0]]["rank"] and not Path("pwned").exists()
     assert all(files()[path] == content for path, content in before.items())
-    reference("site")
+    command("site")
     page = Path("site/index.html").read_text()
     assert "entered by A submitter" in page and "pwned" not in page and "<script" not in page
 
     record = shutil.copytree(record.parent, Path("stolen")) / record.name
     edit(record, lambda record: record.update(by="Someone else"))
-    reference("verify", record, "--serial", status=2)
+    command("verify", record, "--serial", status=2)
     assert "rename it" in capsys.readouterr().err
 
 
@@ -164,7 +162,7 @@ def test_a_plugin_that_was_swapped_or_fails_gets_no_record(tiny, capsys):
     assert "No record is written" in capsys.readouterr().err
     before, record = files(), submit()
     write_plugin(record.with_suffix(".py"), "return 0 * z + 1")
-    reference("verify", record, "--serial", "--out", "arena-out", status=1)
+    command("verify", record, "--serial", "--out", "arena-out", status=1)
     assert "not the one" in capsys.readouterr().err and files() == before
 
 
@@ -182,7 +180,7 @@ def test_a_bypassed_entry_ties_with_no_defense_whichever_processor_played_it(tin
                 match["scores"]["aligned_mse"] *= 0.9
 
     def scores():
-        boards = reference_board_called("tiny", "records").boards
+        boards = load_reference("tiny", "records").boards
         return [{row["defense"]: row["aligned_mse"] for row in one.rows} for one in boards]
 
     acted, _ = scores()
@@ -190,7 +188,7 @@ def test_a_bypassed_entry_ties_with_no_defense_whichever_processor_played_it(tin
     activations, watched = scores()
     assert activations["topk"] == pytest.approx(0.9 * acted["topk"])
     assert watched["topk"] == watched["none"]
-    notes = table_of(reference_board_called("tiny", "records"), board()).notes
+    notes = table_of(load_reference("tiny", "records"), board()).notes
     assert any("2 kinds of processor" in note and "10%" in note for note in notes)
 
 
@@ -200,7 +198,7 @@ def test_a_new_attack_lowers_only_the_entries_that_it_met_and_is_credited(tiny, 
     play("--plugin", "sharp.py", "-a", "sharp", "-d", TUNED, "--by", "A challenger")
     assert "try laplace" not in capsys.readouterr().err  # It meets the recorded settings.
     (record,) = Path("submission").glob("*.json")
-    reference("verify", record, "--serial", "--out", "arena-out")
+    command("verify", record, "--serial", "--out", "arena-out")
     after = rows()
     assert (
         after["none"]["attack"] == "sharp"
@@ -212,7 +210,7 @@ def test_a_new_attack_lowers_only_the_entries_that_it_met_and_is_credited(tiny, 
         "ranked",
         before["topk"]["aligned_mse"],
     )
-    table = table_of(reference_board_called("tiny", "records"), board())
+    table = table_of(load_reference("tiny", "records"), board())
     holders = {cells[1]: cells[table.headings.index("Attack by")] for cells in table.cells}
     assert (holders["none"], holders["topk"]) == ("A challenger", "inversion-arena")
 
@@ -272,16 +270,14 @@ def test_a_submission_gathers_its_tracks_and_is_one_file(tiny, capsys):
 
 
 def test_the_site_says_what_was_not_played_and_its_links_lead_to_files(tiny):
-    reference("site")
+    command("site")
     page = Path("site/index.html").read_text()
     assert "Not played on this track: dropout." in page
     assert f"Not played on this track: {TUNED}, dropout." in page
     links = re.findall(r'href="(?!data:|#)([^"]+)"', page)
     assert len(links) > 6 and all(Path("site", link).is_file() for link in links)
-    reference_board = reference_board_called("tiny", "records")
-    pictured = sum(
-        len(b.rows) + len(b.track_info.galleries[0].once) for b in reference_board.boards
-    )
+    reference = load_reference("tiny", "records")
+    pictured = sum(len(b.rows) + len(b.track.galleries[0].once) for b in reference.boards)
     assert page.count("data:image/png") == pictured
     order = ['class="finding"', "Plot: trade-off", '<table class="board"', "image/png", "@misc"]
     assert sorted(order, key=page.index) == order
@@ -307,7 +303,7 @@ def test_the_site_says_what_was_not_played_and_its_links_lead_to_files(tiny):
 def test_a_bad_record_is_refused_before_anything_runs(tiny, capsys, change, message):
     path = Path(shutil.copy(next(Path("records/tiny").glob("topk*.json")), "bad.json"))
     edit(path, change)
-    reference("verify", path, status=2)
+    command("verify", path, status=2)
     assert message in capsys.readouterr().err
 
 
@@ -320,33 +316,29 @@ def test_other_images_and_closed_boards_are_refused(tiny, capsys):
     assert "waits for a GPU" in capsys.readouterr().err
     Path("records/tiny/about.toml").write_text('title = "T"\nprotocol = "smoke"\ntolerence = 1')
     with pytest.raises(InputError, match="tolerence"):
-        reference_boards("records")
+        load_references("records")
     with pytest.raises(InputError, match="holds no reference board"):
-        reference_boards("nowhere")
+        load_references("nowhere")
 
 
 @OURS
-def test_our_records_are_of_todays_code_and_all_ranked(reference_board):
+def test_our_records_are_of_todays_code_and_all_ranked(reference):
     """If this fails after an edit to a built-in, play its records again with --publish."""
-    protocol = load_protocol(reference_board.protocol)
+    protocol = load_protocol(reference.protocol)
     listed = resolve(Defense, protocol.defenses, protocol.defaults)
     assert [entrant.label for entrant in listed] == protocol.defenses
     attacks = {attack.version for attack in resolve(Attack, protocol.attacks, protocol.defaults)}
-    for record in reference_board.of_role("defense"):
+    for record in reference.of_role("defense"):
         assert {entry.version for entry in record.opponents} <= attacks
         if not record.source:
             (today,) = resolve(Defense, [record.entry.label], protocol.defaults)
             assert today.version == record.entry.version
-    assert all(row["rank"] for board in reference_board.boards for row in board.rows)
-    assert all(
-        as_bytes(record) == reference_board.file(record.file) for record in reference_board.records
-    )
-    if not reference_board.about.closed:
-        resolved = Tournament(
-            reference_board.protocol, {}, Choices(defenses=[]), "out"
-        ).plan.resolved
-        assert board_id(resolved) == reference_board.info.id
+    assert all(row["rank"] for board in reference.boards for row in board.rows)
+    assert all(as_bytes(record) == reference.file(record.file) for record in reference.records)
+    if not reference.about.closed:
+        resolved = Tournament(reference.protocol, {}, Choices(defenses=[]), "out").plan.resolved
+        assert board_id(resolved) == reference.info.id
         assert {
             "accuracy",
-            *(b.track_info.name for b in reference_board.boards),
-        } <= reference_board.about.tolerance.keys()
+            *(b.track.name for b in reference.boards),
+        } <= reference.about.tolerance.keys()

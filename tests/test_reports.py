@@ -68,7 +68,7 @@ def test_every_term_is_defined_and_entries_show_their_own_parameters(arena):
         undefined = {heading.rstrip(" ↑↓") for heading in table.headings} - terms.keys()
         assert undefined == {"Defense", "Notes"}
         assert terms.keys() >= {"none", "Pareto"}
-        assert board.track_info.about.count(". ") == 1
+        assert board.track.about.count(". ") == 1
     page = Report(boards[:1]).files()["report.html"].decode()
     assert "Add independent Laplace" in page
     assert "scale=0.3, in_training=false" in page

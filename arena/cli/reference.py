@@ -35,25 +35,22 @@ def show(
     records: Records = None,
 ) -> int:
     """Print a reference board, or list them."""
-    from arena.leaderboards.reference.reference_board import (
-        reference_board_called,
-        reference_boards,
-    )
+    from arena.leaderboards.reference.board import load_reference, load_references
     from arena.leaderboards.reference.site import table_of
     from arena.leaderboards.tables import formats
     from arena.leaderboards.tables.listing import Listing, column_names
     from arena.ranking.selection import by_track
 
     if board is None:
-        for one in reference_boards(records):
+        for one in load_references(records):
             print(f"{one.name}: {one.about.title}, {len(one.records)} records")
         return 0
-    reference_board = reference_board_called(board, records)
-    require(bool(reference_board.boards), f"{reference_board.name} has not been played")
-    boards = [one for own in by_track(reference_board.boards, track) for one in own]
+    reference = load_reference(board, records)
+    require(bool(reference.boards), f"{reference.name} has not been played")
+    boards = [one for own in by_track(reference.boards, track) for one in own]
     columns = column_names(columns)
     boards = [b for b in boards if Listing([b], columns=columns).has_columns] or boards
-    tables = [table_of(reference_board, one, columns) for one in boards]
+    tables = [table_of(reference, one, columns) for one in boards]
     formats.write(format, tables, Listing(boards[:1], columns=columns).rows())
     return 0
 
@@ -61,12 +58,12 @@ def show(
 @main.command
 def site(*, to: str = "site", records: Records = None, force: Force = False) -> int:
     """Build the boards' pages from their records, in the folder that --to names."""
-    from arena.leaderboards.reference.reference_board import reference_boards
+    from arena.leaderboards.reference.board import load_references
     from arena.leaderboards.reference.site import INDEX, build_site
     from arena.store.folder import Folder
 
     folder = Path(to).expanduser()
-    Folder(folder, force, private=False).write(build_site(reference_boards(records)))
+    Folder(folder, force, private=False).write(build_site(load_references(records)))
     print(f"Site: {folder / INDEX}")
     return 0
 
@@ -102,54 +99,46 @@ def play(
         publish: For maintainers: put it on the board.
     """
     from arena.cli import submissions
+    from arena.leaderboards.reference.board import MAINTAINERS, load_reference
     from arena.leaderboards.reference.records import RECORD_FILES
-    from arena.leaderboards.reference.reference_board import MAINTAINERS, reference_board_called
     from arena.leaderboards.reference.site import INDEX, build_site, site_patterns, table_of
     from arena.leaderboards.tables import explaining, formats
     from arena.leaderboards.tables.wording import one_line
     from arena.store.folder import Folder
     from arena.store.records import UNDEFENDED
 
-    reference_board = reference_board_called(board, records)
-    require(publish or not reference_board.about.closed, reference_board.about.closed)
-    require(
-        publish or reference_board.info is not None, f"{reference_board.name} has no records yet"
-    )
+    reference = load_reference(board, records)
+    require(publish or not reference.about.closed, reference.about.closed)
+    require(publish or reference.info is not None, f"{reference.name} has no records yet")
     require(bool(defense or attack), "Name a defense with -d, or an attack: -a")
     require(not (attack and track), "An attack has its own track; drop --track")
     by = by or MAINTAINERS
     require(publish or by != MAINTAINERS, "Say whom the board should credit: --by NAME")
     home = Path(to).expanduser()
-    folder = Folder(
-        home, force, private=not (reference_board.info and reference_board.info.pictures_may_leave)
-    )
+    folder = Folder(home, force, private=not (reference.info and reference.info.pictures_may_leave))
     pages = Folder(home / "site", force, private=False)
-    (reference_board.writable(reference_board.info, force) if publish else folder).claim(
-        RECORD_FILES
-    )
-    pages.claim([] if publish else site_patterns(reference_board.name))
-    from arena.refereeing import Referee  # torch is slow to import.
+    (reference.writable(reference.info, force) if publish else folder).claim(RECORD_FILES)
+    pages.claim([] if publish else site_patterns(reference.name))
+    from arena.engine.refereeing import Referee  # torch is slow to import.
 
     source = Path(plugin).expanduser() if plugin else None
-    referee = Referee(reference_board, out, source, by, data, serial, force)
+    referee = Referee(reference, out, source, by, data, serial, force)
     if attack:
         control, *entries = referee.attack(attack, defense)
     else:
         control, *entries = referee.defend(defense, track)
-    faults = list(submissions.check(reference_board, control))
+    faults = list(submissions.check(reference, control))
     if publish:
         renew = UNDEFENDED in defense and not attack
-        return submissions.publish(
-            reference_board, referee.info, control, entries, faults, force, renew
-        )
-    joined = reference_board.with_entries(entries, referee.info)
+        return submissions.publish(reference, referee.info, control, entries, faults, force, renew)
+    joined = reference.with_entries(entries, referee.info)
     tracks = {run.track for run in control.record.runs}
-    for ranked in (one for one in joined.boards if one.track_info.name in tracks):
+    for ranked in (one for one in joined.boards if one.track.name in tracks):
         formats.print_table(table_of(joined, ranked))
         print(one_line(explaining.finding(ranked)), end="\n\n")
     for entry in entries:
         print(f"Record: {shlex.quote(str(entry.write(folder)))}")
-    pages.write(build_site([joined]), replacing=site_patterns(reference_board.name))
+    pages.write(build_site([joined]), replacing=site_patterns(reference.name))
     print(f"The board with your entry: {pages.path / INDEX}")
     return submissions.exit_status(
         faults, "Your ranks may be off. Compare your versions with constraints.txt"
@@ -174,32 +163,30 @@ def verify(
     """
     from arena.cli import submissions
     from arena.leaderboards.reference.agreement import disagreements
+    from arena.leaderboards.reference.board import MAINTAINERS, load_reference
     from arena.leaderboards.reference.records import RECORD_FILES, read_record
-    from arena.leaderboards.reference.reference_board import MAINTAINERS, reference_board_called
     from arena.store.records import UNDEFENDED
 
     path = Path(record).expanduser()
     submitted = read_record(path)
-    reference_board = reference_board_called(submitted.reference, records)
-    require(not reference_board.about.closed, reference_board.about.closed)
-    reference_board.require_fitting(submitted, path)
+    reference = load_reference(submitted.reference, records)
+    require(not reference.about.closed, reference.about.closed)
+    reference.require_fitting(submitted, path)
     require(submitted.entry.label != UNDEFENDED, "The undefended model is no submission")
     require(submitted.by != MAINTAINERS, f"A submission is not by {MAINTAINERS}; play it with --by")
-    reference_board.writable(reference_board.info, force).claim(RECORD_FILES)
-    from arena.refereeing import Referee
+    reference.writable(reference.info, force).claim(RECORD_FILES)
+    from arena.engine.refereeing import Referee
 
     plugin = path.parent / submitted.source if submitted.source else None
     with tempfile.TemporaryDirectory() as fresh:  # No cache, so that all of it is played.
-        referee = Referee(
-            reference_board, out or fresh, plugin, submitted.by, serial=serial, force=force
-        )
+        referee = Referee(reference, out or fresh, plugin, submitted.by, serial=serial, force=force)
         control, *replays = referee.replay(submitted)
     if [one.record.entry.version for one in replays] != [submitted.entry.version]:
         raise StageError(f"The plugin is not the one that {path} was played with")
     (replay,) = replays
     faults = [
-        *submissions.check(reference_board, control),
-        *disagreements(submitted, replay.record, reference_board),
+        *submissions.check(reference, control),
+        *disagreements(submitted, replay.record, reference),
     ]
     claimed, met = (
         {(run.track, run.defense) for run in r.runs} for r in (submitted, replay.record)
@@ -207,5 +194,5 @@ def verify(
     faults += ["An entry that it met has been replaced; it must be played again"] * (claimed != met)
     confirmed = replace(replay.record, submitted_from=submitted.runs[0].hardware)
     return submissions.publish(
-        reference_board, referee.info, control, [replace(replay, record=confirmed)], faults, force
+        reference, referee.info, control, [replace(replay, record=confirmed)], faults, force
     )

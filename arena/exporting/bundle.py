@@ -98,7 +98,7 @@ def _record(stored: StoredRow, seed: int) -> dict[str, Any]:
     stage_result = stored.played.output.results.stage_result(stored.match(seed).stages[1])
     return {
         "board": info.id,
-        "track": stored.board.track_info.name,
+        "track": stored.board.track.name,
         "row": stored.row,
         "model_seed": seed,
         "classes": info.class_names,

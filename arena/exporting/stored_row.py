@@ -71,11 +71,11 @@ class StoredRow:
     @property
     def has_images(self) -> bool:
         """Whether its track reconstructs single images."""
-        return "mse" in self.board.track_info.by_name
+        return "mse" in self.board.track.by_name
 
     @property
     def _matches(self) -> Sequence[Match]:
-        name, track_info = self.standing.name, self.board.track_info
+        name, track_info = self.standing.name, self.board.track
         require(bool(self.row["rank"]), f"{name} is {self.row['status']}: {self.row['reason']}")
         require(
             self.has_images,
@@ -102,7 +102,7 @@ class StoredRow:
         rows = []
         for match in self._matches:
             arrays = self._arrays(match.stages[:1], _PER_IMAGE)
-            columns = (column.name for column in self.board.track_info.columns)
+            columns = (column.name for column in self.board.track.columns)
             scores = {
                 n: arrays[_PER_IMAGE + n].tolist() for n in columns if _PER_IMAGE + n in arrays
             }

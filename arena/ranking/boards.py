@@ -21,7 +21,7 @@ NEIGHBOURS = 8
 @dataclass(frozen=True)
 class Board:
     info: BoardInfo
-    track_info: TrackInfo
+    track: TrackInfo
     standings: list[Standing]
     rows: list[Row]
     """One per standing, in the same order. These are the board's JSON."""
@@ -76,7 +76,7 @@ def rank_all(
     info: BoardInfo, roster: Roster, place: Sequence[str] = (), optional: Sequence[str] = ()
 ) -> list[Board]:
     """A board for each track that has been played. `place` is added to the commands it gives."""
-    played = [gather(track_info, roster, optional) for track_info in info.tracks]
+    played = [gather(track, roster, optional) for track in info.tracks]
     return [_rank(info, standings, place) for standings in played if standings]
 
 
@@ -122,9 +122,7 @@ def _rank(info: BoardInfo, played: list[Standing], place: Sequence[str]) -> Boar
     ordered += sorted((s for s in rows if not rows[s]["rank"]), key=lambda s: s.name)
     listed, everything = [rows[s] for s in ordered], [whole[s] for s in ordered]
     plain = compared.accuracy if compared else None
-    return Board(
-        info, played[0].track_info, ordered, listed, everything, uninformative, unused, plain
-    )
+    return Board(info, played[0].track, ordered, listed, everything, uninformative, unused, plain)
 
 
 def _ties(ordered: Sequence[Standing]) -> list[list[Standing]]:
@@ -141,7 +139,7 @@ def _ties(ordered: Sequence[Standing]) -> list[list[Standing]]:
 def _tell_apart(a: Standing, b: Standing) -> bool:
     if math.isclose(a.privacy, b.privacy, rel_tol=1e-4):  # Mere rounding, as after a rescaling.
         return False
-    if trials := a.track_info.trials:
+    if trials := a.track.trials:
         tries = [sum(standing.result.values(trials)) for standing in (a, b)]
         if not shares_tell_apart(abs(a.privacy), tries[0], abs(b.privacy), tries[1]):
             return False

@@ -18,7 +18,7 @@ def standing_row(
     standing: Standing, control: Standing | None, info: BoardInfo, uninformative: Sequence[str]
 ) -> Row:
     """All but what depends on the other entries: its rank, its ties and the Pareto front."""
-    track_info, accuracies, lost = standing.track_info, standing.accuracies, None
+    track, accuracies, lost = standing.track, standing.accuracies, None
     status, reason = problem(standing, info.accuracy_budget)
     if control and accuracies and accuracies.keys() <= control.accuracies.keys():
         # Rounded, so that losing exactly the budget is within it.
@@ -40,7 +40,7 @@ def standing_row(
         "attack": None,
         "epoch": None,
         "seeds": len(standing.seeds),
-        **{name: None for column in track_info.columns for name in _fields(standing, column)},
+        **{name: None for column in track.columns for name in _fields(standing, column)},
         **_effort([]),
         "flags": [],
         "guarantee": None,
@@ -59,13 +59,13 @@ def standing_row(
     flags |= _price_flags(standing, lost, info)
     validated = [search.points_lost or 0 for search in standing.searches]
     price = round(fmean(validated), 9) if validated else lost
-    intervals = {f"{c.name}_ci": half_width(result.values(c.name)) for c in track_info.columns}
+    intervals = {f"{c.name}_ci": half_width(result.values(c.name)) for c in track.columns}
     return row | {
         "status": "ranked" if price <= info.accuracy_budget else "over_budget",
         "validation_points_lost": price if validated else None,
         "attack": attack,
         "epoch": standing.strongest[1],
-        **{column.name: _score(standing, column) for column in track_info.columns},
+        **{column.name: _score(standing, column) for column in track.columns},
         **{name: value for name, value in intervals.items() if name in row},
         **_effort(result.matches),
         "flags": sorted(flags),
@@ -76,8 +76,8 @@ def standing_row(
 
 def match_row(standing: Standing, match: Match) -> Row:
     counts = standing.roster.counts(match)
-    series = AttackResults(standing.track_info, [match] if counts else [])
-    scores = ["accuracy", *(c.name for c in standing.track_info.columns if not c.best_of)]
+    series = AttackResults(standing.track, [match] if counts else [])
+    scores = ["accuracy", *(c.name for c in standing.track.columns if not c.best_of)]
     return {
         "defense": standing.name,
         "attack": standing.roster.label(match.attack),
@@ -106,7 +106,7 @@ def _costs(standing: Standing, control: Standing | None, info: BoardInfo) -> Row
 
 
 def _fields(standing: Standing, column: Column) -> list[str]:
-    interval = column.interval or column.name == standing.track_info.ranks_by
+    interval = column.interval or column.name == standing.track.ranks_by
     return [column.name, *[f"{column.name}_ci"] * interval]
 
 
@@ -146,7 +146,7 @@ def problem(standing: Standing, budget: float) -> tuple[str, str | None]:
 
 def _score(standing: Standing, column: Column) -> float | None:
     if column.pooled:
-        return AttackResults(standing.track_info, standing.counted).mean(column.name)
+        return AttackResults(standing.track, standing.counted).mean(column.name)
     if column.best_of is None:
         return standing.result.mean(column.name)
     means = (series.mean(column.best_of) for series in standing.series.values())

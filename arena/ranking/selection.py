@@ -13,8 +13,8 @@ from arena.store.records import Entry
 def by_track(boards: Sequence[Board], track: str | None = None) -> list[list[Board]]:
     """The boards of each track that was played, or of the named one."""
     require(bool(boards), "The board has no entries; use arena run")
-    order = dict.fromkeys(track_info.name for board in boards for track_info in board.info.tracks)
-    grouped = {name: [board for board in boards if board.track_info.name == name] for name in order}
+    order = dict.fromkeys(track.name for board in boards for track in board.info.tracks)
+    grouped = {name: [board for board in boards if board.track.name == name] for name in order}
     played = {name: own for name, own in grouped.items() if own}
     if track is not None and track not in played:
         raise unknown("track on this board:", track, played)

@@ -18,12 +18,12 @@ Opponent = tuple[str, int | None]
 class AttackResults:
     """One opponent's finished matches against one defense, a match per seed."""
 
-    track_info: TrackInfo
+    track: TrackInfo
     matches: Sequence[Match]
 
     def values(self, score: str) -> list[float]:
         """A value for each seed that has one, if the score's present code measured it."""
-        version = self.track_info.by_name[score].version if score in self.track_info.by_name else ""
+        version = self.track.by_name[score].version if score in self.track.by_name else ""
         if any(match.score_versions.get(score, "") != version for match in self.matches):
             return []
         return [value for m in self.matches if (value := m.scores.get(score)) is not None]
@@ -33,27 +33,27 @@ class AttackResults:
         return fmean(values) if values else None
 
     def _privacies(self, score: str) -> list[float]:
-        return list(map(self.track_info.ranking.privacy, self.values(score)))
+        return list(map(self.track.ranking.privacy, self.values(score)))
 
     @cached_property
     def privacy(self) -> float:
-        return fmean(self._privacies(self.track_info.ranks_by))
+        return fmean(self._privacies(self.track.ranks_by))
 
     @cached_property
     def credited(self) -> list[float]:
         """Privacy per seed, held to the controls: confusing an attack earns nothing beyond them."""
-        candidates = map(self._privacies, (self.track_info.ranks_by, *self.track_info.controls))
+        candidates = map(self._privacies, (self.track.ranks_by, *self.track.controls))
         return min(filter(None, candidates), key=fmean)
 
     @property
     def beats_controls(self) -> bool:
-        controls = filter(None, map(self._privacies, self.track_info.controls))
+        controls = filter(None, map(self._privacies, self.track.controls))
         return all(self.privacy < fmean(control) for control in controls)
 
 
 @dataclass(frozen=True, eq=False)
 class Standing:
-    track_info: TrackInfo
+    track: TrackInfo
     roster: Roster
     entry: Entry
     matches: Sequence[Match]
@@ -110,7 +110,7 @@ class Standing:
             if match.status == "done":
                 grouped[match.attack, match.epoch].append(match)
         return {
-            opponent: AttackResults(self.track_info, found)
+            opponent: AttackResults(self.track, found)
             for opponent, found in grouped.items()
             if len(found) == len(self.seeds)
         }
@@ -130,9 +130,7 @@ class Standing:
     def strongest(self) -> Opponent:
         def strength(opponent: Opponent) -> tuple[float, int, bool, str, int]:
             series = self.series[opponent]
-            last_resort = any(
-                flag in self.track_info.last_resorts for flag in series.matches[0].flags
-            )
+            last_resort = any(flag in self.track.last_resorts for flag in series.matches[0].flags)
             late = 1 + self.optional.index(opponent[0]) if opponent[0] in self.optional else 0
             return series.privacy, late, last_resort, self.opponents[opponent], opponent[1] or 0
 
@@ -150,16 +148,16 @@ class Standing:
         return fmean(self.result.credited)
 
 
-def gather(track_info: TrackInfo, roster: Roster, optional: Sequence[str] = ()) -> list[Standing]:
+def gather(track: TrackInfo, roster: Roster, optional: Sequence[str] = ()) -> list[Standing]:
     by_defense: dict[str, list[Match]] = defaultdict(list)
     met: set[Opponent] = set()
     for match in roster.matches:
-        if match.track == track_info.name:
+        if match.track == track.name:
             by_defense[match.defense].append(match)
             met.add((roster.holder(match.attack).version, match.epoch))
     ordered = sorted(met, key=lambda opponent: (roster.label(opponent[0]), opponent[1] or 0))
     opponents = {opponent: roster.label(opponent[0]) for opponent in ordered}
     return [
-        Standing(track_info, roster, roster.entries[version], own, opponents, optional)
+        Standing(track, roster, roster.entries[version], own, opponents, optional)
         for version, own in by_defense.items()
     ]

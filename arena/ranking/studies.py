@@ -64,9 +64,7 @@ def series(boards: Sequence[Board]) -> Iterator[tuple[str, list[Board]]]:
     for key in keys:
         others, groups = [other for other in keys if other != key], defaultdict(list)
         for board in in_order(boards):
-            groups[_signature(typed[board.info.id], others), board.track_info.ranks_by].append(
-                board
-            )
+            groups[_signature(typed[board.info.id], others), board.track.ranks_by].append(board)
         for group in groups.values():
             # Other images under the same name, say, leave two boards at one value.
             latest = sorted(group, key=lambda board: board.info.played)

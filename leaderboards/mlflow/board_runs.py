@@ -30,10 +30,10 @@ _RELOADING = (
 )
 
 
-def _metrics(row: Row, track_info: TrackInfo) -> dict[str, float]:
+def _metrics(row: Row, track: TrackInfo) -> dict[str, float]:
     return {
         mlflow_key(name): float(f"{value:.{_DIGITS}g}" if isinstance(value, float) else value)
-        for name, value in (row | magnified(row, track_info)).items()
+        for name, value in (row | magnified(row, track)).items()
         if isinstance(value, int | float) and not isinstance(value, bool)
     }
 
@@ -53,7 +53,7 @@ class BoardRuns:
     def __init__(self, board: Board, matches: MatchRuns) -> None:
         self.board, self.matches = board, matches
         self.tracking, self.client = matches.tracking, matches.client
-        info, track = board.info, board.track_info.name
+        info, track = board.info, board.track.name
         name = f"{info.name} {track} board ({info.id})"
         self.experiment = self.tracking.experiment(f"{info.id}-{track}", name)
         self.path = f"#/experiments/{self.experiment.experiment_id}"
@@ -64,9 +64,9 @@ class BoardRuns:
         return saved_views.link(self.experiment, _VIEW)
 
     def sync(self, report: Report, tracks: Sequence["BoardRuns"]) -> None:
-        track_info, created = self.board.track_info, self.experiment.creation_time
+        track, created = self.board.track, self.experiment.creation_time
         wanted = {
-            s.entry.version: (s.name, _metrics(row, track_info).keys(), created - _age(s, row))
+            s.entry.version: (s.name, _metrics(row, track).keys(), created - _age(s, row))
             for s, row in zip(self.board.standings, self.board.rows, strict=True)
         }
         runs: dict[str, Any] = {}
@@ -117,7 +117,7 @@ class BoardRuns:
             run_id,
             [
                 Metric(name, value, now, 0)
-                for name, value in _metrics(row, self.board.track_info).items()
+                for name, value in _metrics(row, self.board.track).items()
             ],
             [
                 Param(name, value[:6000])
@@ -128,7 +128,7 @@ class BoardRuns:
         )
         if row["rank"] and self.matches.pictures_allowed:
             match = standing.result.matches[0]
-            if image := thumbnail(match, self.matches.results, self.board.track_info):
+            if image := thumbnail(match, self.matches.results, self.board.track):
                 self.client.log_image(run_id, image, "reconstructions.png")
         self.client.set_tag(run_id, "arena.stamp", stamp)
         trained = round(1000 * (row["training_seconds"] or 0))
@@ -141,7 +141,7 @@ class BoardRuns:
         lines = [f"{report_link} · [All its matches]({view})", ""]
         if row["reason"]:
             lines.append(f"{row['status'].capitalize()}: {markdown_text(row['reason'][:1000])}\n")
-        score, label = self.board.track_info.ranking, standing.roster.label
+        score, label = self.board.track.ranking, standing.roster.label
         listed = sorted(standing.counted, key=lambda m: (m.seed, label(m.attack), m.epoch or 0))
         for match in listed[:_LISTED]:
             if run_id := self.matches.run_id(match):
@@ -154,16 +154,16 @@ class BoardRuns:
 
     def _match_view(self, key: str, name: str, also: str = "") -> str:
         """A view sets the filter too, so that none lingers from the page before."""
-        track_info = self.board.track_info
-        query = " and ".join(filter(None, [f"params.track = '{track_info.name}'", also]))
+        track = self.board.track
+        query = " and ".join(filter(None, [f"params.track = '{track.name}'", also]))
         return saved_views.save(
             self.client,
             self.matches.experiment,
             saved_views.View(
-                key=f"{track_info.name}-{key}",
-                name=f"{track_info.name}: {name}",
-                metrics=[track_info.ranks_by, "accuracy", *track_info.beside],
-                ascending=track_info.ranking.private == "higher",
+                key=f"{track.name}-{key}",
+                name=f"{track.name}: {name}",
+                metrics=[track.ranks_by, "accuracy", *track.beside],
+                ascending=track.ranking.private == "higher",
                 tags={"flags": 160},
                 query=query,
             ),
@@ -178,14 +178,14 @@ class BoardRuns:
             self.client.log_artifacts(run_id, folder)
 
     def _describe(self, report_link: str, tracks: Sequence["BoardRuns"]) -> None:
-        board, track_info = self.board, self.board.track_info
-        metrics, tags = ["rank", "accuracy", track_info.ranks_by], {"notes": 260, "attack": 120}
-        view = saved_views.View(_VIEW, "Ranked board", metrics, True, tags, track_info.beside)
+        board, track = self.board, self.board.track
+        metrics, tags = ["rank", "accuracy", track.ranks_by], {"notes": 260, "attack": 120}
+        view = saved_views.View(_VIEW, "Ranked board", metrics, True, tags, track.beside)
         saved_views.save(self.client, self.experiment, view)
         headline = markdown_text(f"{board.info.note} {explaining.finding(board)}".strip())
         links = [f"[Ranked view]({self.link})", report_link]
         links.append(f"[All matches]({self._match_view('all', 'all')})")
-        links += [f"[{t.board.track_info.name} track]({t.link})" for t in tracks if t is not self]
+        links += [f"[{t.board.track.name} track]({t.link})" for t in tracks if t is not self]
         lines = [f"{' · '.join(links)} · {headline}", ""]
         for remark in (*wording.warnings(board), *wording.notes(board, signs=False), _RELOADING):
             line = f"- {markdown_text(remark[:400])}"

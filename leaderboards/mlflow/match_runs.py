@@ -50,12 +50,10 @@ def _standing(match: Match) -> tuple[bool, float]:
     return match.status == "done", match.played
 
 
-def magnified(scores: Mapping[str, Any], track_info: TrackInfo) -> dict[str, float]:
+def magnified(scores: Mapping[str, Any], track: TrackInfo) -> dict[str, float]:
     """The ranking score in a unit that survives MLflow's Compare, which keeps three decimals."""
-    value, is_small = scores.get(track_info.ranks_by), (track_info.ranking.digits or 0) > 3
-    return (
-        {f"{track_info.ranks_by}_millionths": 1e6 * value} if is_small and value is not None else {}
-    )
+    value, is_small = scores.get(track.ranks_by), (track.ranking.digits or 0) > 3
+    return {f"{track.ranks_by}_millionths": 1e6 * value} if is_small and value is not None else {}
 
 
 class MatchRuns:
@@ -81,8 +79,8 @@ class MatchRuns:
         return any(not self.artifacts(run) for run in itertools.islice(pictured, 1))
 
     def _thumbnail(self, match: Match) -> Any:
-        tracks = (track_info for track_info in self.info.tracks if track_info.name == match.track)
-        return next((thumbnail(match, self.results, track_info) for track_info in tracks), None)
+        tracks = (track for track in self.info.tracks if track.name == match.track)
+        return next((thumbnail(match, self.results, track) for track in tracks), None)
 
     @property
     def pictures_allowed(self) -> bool:
@@ -177,10 +175,8 @@ class MatchRuns:
 
     def _fill(self, run: Any, match: Match, roster: Roster, tags: dict[str, str]) -> None:
         scores = {**match.scores, "seconds": match.seconds}
-        for track_info in (
-            track_info for track_info in self.info.tracks if track_info.name == match.track
-        ):
-            scores |= magnified(match.scores, track_info)
+        for track in (track for track in self.info.tracks if track.name == match.track):
+            scores |= magnified(match.scores, track)
         if match.effort:
             scores |= {"budget": match.effort.budget, "last_gain": match.effort.last_gain}
         points = [(name, value, 0) for name, value in scores.items() if value is not None]

@@ -27,14 +27,14 @@ class FilledGallery:
 
 def galleries(board: Board, source: PictureSource) -> Iterator[FilledGallery]:
     """The strongest attack's pictures for the first seed: the undefended model's, then by rank."""
-    track_info = board.track_info
+    track = board.track
     ranked = [(s, row) for s, row in zip(board.standings, board.rows, strict=True) if row["rank"]]
     ranked.sort(key=lambda pair: pair[0].name != UNDEFENDED)
-    for gallery in track_info.galleries if ranked else ():
+    for gallery in track.galleries if ranked else ():
         wanted = [(figure, ranked[0][0]) for figure in gallery.once]
         for standing, row in ranked[:MAX_PICTURED]:
             attack = wording.attack_name(row["attack"], row["epoch"])
-            caption = f"{attack}, {wording.number(track_info.ranking, row[track_info.ranks_by])}"
+            caption = f"{attack}, {wording.number(track.ranking, row[track.ranks_by])}"
             wanted.append((Figure(gallery.each, standing.name, caption), standing))
         figures = [
             (figure, png)

@@ -55,12 +55,12 @@ def real_places(pictures: Pictures, names: Sequence[str]) -> np.ndarray:
     return found[..., 0, 0, 0].astype(bool)
 
 
-def thumbnail(match: Match, results: StageCache, track_info: TrackInfo) -> Image.Image | None:
+def thumbnail(match: Match, results: StageCache, track: TrackInfo) -> Image.Image | None:
     pictures = pictures_of(match, results)
-    if (rows := arranged(pictures, track_info.thumbnail)) is None:
+    if (rows := arranged(pictures, track.thumbnail)) is None:
         return None
     image, zoom = (
-        mosaic(rows, real_places(pictures, track_info.thumbnail)),
+        mosaic(rows, real_places(pictures, track.thumbnail)),
         max(1, 96 // rows.shape[-2]),
     )
     return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)

@@ -23,7 +23,7 @@ def _complete(board: Board) -> list[tuple[Standing, Row]]:
 
 
 def _trade_off(board: Board, axes: Axes) -> Legend:
-    score, complete, styles = board.track_info.ranks_by, _complete(board), drawing.styles()
+    score, complete, styles = board.track.ranks_by, _complete(board), drawing.styles()
     families: dict[str, list[tuple[Standing, Row]]] = defaultdict(list)
     for standing, row in complete:
         families[standing.entry.family].append((standing, row))
@@ -53,14 +53,14 @@ def _trade_off(board: Board, axes: Axes) -> Legend:
     legend += _guess(board, row, axes.axvline)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_ylabel("Task accuracy")
-    axes.set_xlabel(f"{board.track_info.axis} (more private →)")
+    axes.set_xlabel(f"{board.track.axis} (more private →)")
     axes.margins(y=0.14)
-    if board.track_info.ranking.digits is None:
+    if board.track.ranking.digits is None:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.set_xlim(-0.04, 1.04)
     elif all(row[score] > 0 for _, row in complete):
         drawing.logarithmic(axes.xaxis)
-    axes.xaxis.set_inverted(board.track_info.ranking.private == "lower")
+    axes.xaxis.set_inverted(board.track.ranking.private == "lower")
     _number_points(axes, [(row[score], row["accuracy"], row["rank"]) for _, row in complete])
     return legend
 
@@ -83,7 +83,7 @@ def _number_points(axes: Axes, points: list[tuple[float, float, int]]) -> None:
 
 
 def _guess(board: Board, row: Row, draw_line: Callable[..., Line2D]) -> Legend:
-    values = [row[control] for control in board.track_info.controls[:1] if row[control] is not None]
+    values = [row[control] for control in board.track.controls[:1] if row[control] is not None]
     return [(draw_line(value, color=GREY, ls="-.", lw=1), "no information") for value in values]
 
 
@@ -93,9 +93,7 @@ def _by_epoch(board: Board, axes: Axes) -> Legend:
     last = board.info.epochs
     for standing, _ in complete[:MAX_LEGEND]:
         strongest_last = sorted(standing.series.items(), key=lambda item: -item[1].privacy)
-        worst = {
-            e or last: series.mean(board.track_info.ranks_by) for (_, e), series in strongest_last
-        }
+        worst = {e or last: series.mean(board.track.ranks_by) for (_, e), series in strongest_last}
         style = CONTROL_STYLE if standing.name == UNDEFENDED else next(styles)
         (line,) = axes.plot(*zip(*sorted(worst.items()), strict=True), **style)
         legend.append((line, standing.name))
@@ -103,9 +101,7 @@ def _by_epoch(board: Board, axes: Axes) -> Legend:
     legend += _guess(board, complete[0][1], axes.axhline)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(
-        xlabel="Training epoch",
-        ylabel=board.track_info.axis,
-        ylim=(min(0, axes.get_ylim()[0]), None),
+        xlabel="Training epoch", ylabel=board.track.axis, ylim=(min(0, axes.get_ylim()[0]), None)
     )
     return legend
 
@@ -130,9 +126,7 @@ def _curves(board: Board, axes: Axes) -> Legend:
     floor = chosen[0][1] + ((first.points_lost or 0) - first.budget) / 100
     (ring,) = axes.plot(*zip(*chosen, strict=True), "o", ms=16, mfc="none", color=GREY)
     edge = axes.axhline(floor, color=GREY, ls="--", lw=1)
-    (guide,) = (
-        track_info.ranking for track_info in board.info.tracks if track_info.name == first.guide
-    )
+    (guide,) = (track.ranking for track in board.info.tracks if track.name == first.guide)
     low, high = axes.get_ylim()
     axes.set_ylim(max(low, floor - 0.1), min(high, axes.dataLim.y1 + 0.01))
     axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -87,16 +87,12 @@ class Report:
     def _comparison(self, boards: Sequence[Board]) -> dict[str, Any]:
         from arena.leaderboards.pages.study_plots import study_plots  # matplotlib is slow.
 
-        track_info, drawn, listing = (
-            boards[0].track_info,
-            list(study_plots(boards)),
-            self._listing(boards),
-        )
+        track, drawn, listing = (boards[0].track, list(study_plots(boards)), self._listing(boards))
         plots, table = {plot.name: plot.files for plot in drawn}, listing.table()
         return {
-            "track_info": track_info,
+            "track": track,
             "table": table,
-            "links": downloads(self._page, f"{track_info.name}-boards", listing, plots),
+            "links": downloads(self._page, f"{track.name}-boards", listing, plots),
             "glossary": list(explaining.glossary(boards[0], table)),
             "statuses": [line.row["status"] for line in listing.lines],
             "plots": [(plot, inline(plot.files)) for plot in drawn],

@@ -19,7 +19,7 @@ def board_section(page: Page, listing: Listing, pictures: PictureSource) -> dict
     from arena.leaderboards.pages.plots import plots  # matplotlib is slow to import.
 
     (board,), table = listing.boards, listing.table()
-    track, drawn, filled = board.track_info.name, plots(board), list(galleries(board, pictures))
+    track, drawn, filled = board.track.name, plots(board), list(galleries(board, pictures))
     links = downloads(page, track, listing, {f"{track}-{n}": plot for n, plot in drawn.items()})
     for gallery in filled[:1]:
         name = f"{track}-pictures.pdf"
@@ -55,14 +55,14 @@ def downloads(
 
 def _leak(series: AttackResults) -> float:
     """From 0 for a guess to 1 for a perfect attack."""
-    track_info = series.track_info
-    score = series.mean(track_info.ranks_by) or 0.0
-    if track_info.ranking.digits is None:
-        return score if track_info.ranking.private == "lower" else 1 - score
-    guess = series.mean(track_info.controls[0]) if track_info.controls else None
+    track = series.track
+    score = series.mean(track.ranks_by) or 0.0
+    if track.ranking.digits is None:
+        return score if track.ranking.private == "lower" else 1 - score
+    guess = series.mean(track.controls[0]) if track.controls else None
     if guess is None or min(score, guess) < 0 or max(score, guess) == 0:
         return 0
-    leaks = series.privacy < track_info.ranking.privacy(guess)
+    leaks = series.privacy < track.ranking.privacy(guess)
     return leaks * float(1 - (min(score, guess) / max(score, guess)) ** 0.5)
 
 
@@ -76,9 +76,7 @@ def _matrix(board: Board) -> dict[str, Any]:
             failed = any(match.status == "failed" for match in own)
             return {"text": "failed" if failed else text, "leak": 0, "strongest": False}
         return {
-            "text": wording.number(
-                board.track_info.ranking, series.mean(board.track_info.ranks_by)
-            ),
+            "text": wording.number(board.track.ranking, series.mean(board.track.ranks_by)),
             "leak": round(_leak(series), 2),
             "strongest": not standing.missing and opponent == standing.strongest,
         }

@@ -47,7 +47,7 @@ def study_plots(boards: Sequence[Board]) -> Iterator[StudyPlot]:
             "arena board -d." * (len(labels) > MAX_LEGEND),
         ]
         yield StudyPlot(
-            name=f"{group[0].track_info.name}-across-{key}" + f"-{counts[key]}" * (counts[key] > 1),
+            name=f"{group[0].track.name}-across-{key}" + f"-{counts[key]}" * (counts[key] > 1),
             key=key,
             caption=" ".join(filter(None, remarks)),
             files=drawing.rendered(partial(_draw, key, values, group, sorted(labels[:MAX_LEGEND]))),
@@ -57,8 +57,8 @@ def study_plots(boards: Sequence[Board]) -> Iterator[StudyPlot]:
 def _draw(
     key: str, values: Sequence[object], boards: Sequence[Board], labels: Sequence[str], axes: Axes
 ) -> Legend:
-    track_info, styles, legend = boards[0].track_info, drawing.styles(), Legend()
-    score, ranked = track_info.ranks_by, [[row for row in b.rows if row["rank"]] for b in boards]
+    track, styles, legend = boards[0].track, drawing.styles(), Legend()
+    score, ranked = track.ranks_by, [[row for row in b.rows if row["rank"]] for b in boards]
     for label in labels:
         own = {x: row for x, rows in enumerate(ranked) for row in rows if row["defense"] == label}
         style = CONTROL_STYLE if label == UNDEFENDED else next(styles)
@@ -73,15 +73,13 @@ def _draw(
     if any(row["status"] == "over_budget" for rows in ranked for row in rows):
         hollow = Line2D([], [], color=GREY, marker="o", mfc="white", linestyle="")
         legend.append((hollow, "over the accuracy budget"))
-    guesses = {
-        x: rows[0][c] for x, rows in enumerate(ranked) for c in track_info.controls[:1] if rows
-    }
+    guesses = {x: rows[0][c] for x, rows in enumerate(ranked) for c in track.controls[:1] if rows}
     if guesses and None not in guesses.values():
         (line,) = axes.plot(list(guesses), list(guesses.values()), color=GREY, ls="-.", lw=1)
         legend.append((line, "no information"))
     axes.set_xticks(range(len(values)), [without_paths(spelt(value))[-24:] for value in values])
-    axes.set(xlabel=key, ylabel=track_info.axis)
-    if track_info.ranking.digits is None:
+    axes.set(xlabel=key, ylabel=track.axis)
+    if track.ranking.digits is None:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     elif all(row[score] > 0 for rows in ranked for row in rows):
         drawing.logarithmic(axes.yaxis)

@@ -53,13 +53,13 @@ def finding(board: Board) -> str:
 
 
 def _beside_controls(board: Board, best: Row | None) -> str:
-    score, parts = board.track_info.ranking, []
+    score, parts = board.track.ranking, []
     if best:
         parts.append(f"{wording.number(score, best[score.name])} for the best, {best['defense']}")
     for row in board.rows:
         if row["defense"] == UNDEFENDED and row["rank"]:
             parts.append(f"{wording.number(score, row[score.name])} with no defense")
-            guesses = [row[name] for name in board.track_info.controls if row[name] is not None]
+            guesses = [row[name] for name in board.track.controls if row[name] is not None]
             if guesses:
                 parts.append(
                     f"{wording.number(score, min(guesses, key=score.privacy))} for a guess"
@@ -70,7 +70,7 @@ def _beside_controls(board: Board, best: Row | None) -> str:
 def glossary(board: Board, table: wording.Table) -> Iterator[tuple[str, str]]:
     """Each term that the table uses."""
     used = " ".join([*table.headings, *(cell for cells in table.cells for cell in cells)])
-    for column in board.track_info.columns:
+    for column in board.track.columns:
         if column.meaning and not column.best_of and wording.heading(column) in table.headings:
             direction = f" A defender wants it {column.private}." * bool(column.private)
             yield column.heading, column.meaning + direction
@@ -94,9 +94,7 @@ def entries(board: Board) -> dict[str, list[tuple[Entry, str]]]:
 def settings(boards: Sequence[Board]) -> list[tuple[str, str]]:
     """The protocol's keys that have a value, without those of tracks that were not played."""
     info = boards[0].info
-    unplayed = {track_info.name for track_info in info.tracks} - {
-        board.track_info.name for board in boards
-    }
+    unplayed = {track.name for track in info.tracks} - {board.track.name for board in boards}
     return [
         (key, str(value))
         for key, value in flattened(info.protocol)

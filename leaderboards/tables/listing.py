@@ -57,7 +57,7 @@ class Listing:
 
     @cached_property
     def _scores(self) -> list[Column]:
-        return list({c.name: c for board in self.boards for c in board.track_info.columns}.values())
+        return list({c.name: c for board in self.boards for c in board.track.columns}.values())
 
     @cached_property
     def _fields(self) -> dict[str, Field]:
@@ -85,7 +85,7 @@ class Listing:
         fields = self._named(self.columns or self._usual_columns()).values()
         titles = dict.fromkeys(board.info.name for board in self.boards)
         return wording.Table(
-            title=f"{', '.join(titles)}: {self.boards[0].track_info.title.lower()}",
+            title=f"{', '.join(titles)}: {self.boards[0].track.title.lower()}",
             headings=[field.heading for field in fields],
             numeric=[field.numeric for field in fields],
             cells=[[field.text(line) for field in fields] for line in self.lines],

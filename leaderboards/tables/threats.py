@@ -11,8 +11,8 @@ from arena.store.output import StoredBoard
 def threat_boards(played: StoredBoard) -> list[Board]:
     """This protocol's, and for each track that it lacks, the folder's latest that has it."""
     every = sorted(played.with_neighbours(), key=lambda one: (one is played, one.info.played))
-    latest = {board.track_info.name: board for one in every for board in boards_of(one)}
-    order = [track_info.name for track_info in played.info.tracks]
+    latest = {board.track.name: board for one in every for board in boards_of(one)}
+    order = [track.name for track in played.info.tracks]
     return [latest[name] for name in dict.fromkeys([*order, *latest]) if name in latest]
 
 
@@ -21,11 +21,11 @@ def _cell(board: Board, row: Row | None) -> str:
         return "not played" if row is None else str(row["status"])
     marks = ["over budget"] * (row["status"] == "over_budget")
     marks += [flag for flag in ("bypassed", "unbroken", "uninformative") if flag in row["flags"]]
-    pooled = (column for column in board.track_info.columns if column.pooled and row[column.name])
+    pooled = (column for column in board.track.columns if column.pooled and row[column.name])
     marks += [
         f"{c.heading.lower()} {wording.number(c, row[c.name])}" for c in pooled if c.digits is None
     ]
-    score = wording.number(board.track_info.ranking, row[board.track_info.ranks_by])
+    score = wording.number(board.track.ranking, row[board.track.ranks_by])
     return f"{score} ({', '.join(marks)})" if marks else score
 
 
@@ -42,11 +42,11 @@ def threat_table(boards: Sequence[Board], own: str) -> wording.Table:
         ]
         for name in dict.fromkeys(row["defense"] for board in ordered for row in board.rows)
     ]
-    headings = [f"{b.track_info.name}: {wording.heading(b.track_info.ranking)}" for b in boards]
+    headings = [f"{b.track.name}: {wording.heading(b.track.ranking)}" for b in boards]
     notes = ["Each cell is the score under that threat model's strongest attack."]
     for board in boards:
         other = f" From another protocol, {board.info.name} (board {board.info.id})."
-        track = board.track_info
+        track = board.track
         notes.append(f"{track.name}: {track.title.lower()}.{other * (board.info.id != own)}")
     return wording.Table(
         "Every defense against every threat model",

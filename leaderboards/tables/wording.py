@@ -147,10 +147,7 @@ def notes(board: Board, signs: bool = True) -> list[str]:
             "Uninformative (no better than the controls on the undefended model): "
             f"{', '.join(board.uninformative)}."
         )
-    present, meanings = (
-        {flag for row in rows for flag in row["flags"]},
-        FLAGS | board.track_info.flags,
-    )
+    present, meanings = ({flag for row in rows for flag in row["flags"]}, FLAGS | board.track.flags)
     lines += [f"{flag}: {meaning}." for flag, meaning in meanings.items() if flag in present]
     reasons: dict[tuple[str, str], list[str]] = {}
     for row in rows:
@@ -169,9 +166,7 @@ def _track_notes(board: Board) -> list[str]:
         return []
     row = next((row for row in complete if row["defense"] == UNDEFENDED), complete[0])
     return [
-        note.text.format(
-            *(number(board.track_info.by_name[name], row[name]) for name in note.scores)
-        )
-        for note in board.track_info.notes
+        note.text.format(*(number(board.track.by_name[name], row[name]) for name in note.scores))
+        for note in board.track.notes
         if all(row[name] is not None for name in note.scores)
     ]

@@ -20,8 +20,8 @@ from arena.engine.protocol.studies import read_variants
 from arena.engine.tournament import Tournament
 from arena.errors import StageError, require, unknown
 from arena.leaderboards.pages.pictures import stored_picture
+from arena.leaderboards.reference.board import MAINTAINERS, ReferenceBoard, Submission
 from arena.leaderboards.reference.records import Record, RecordedRun, leakage_of, portable, stem_of
-from arena.leaderboards.reference.reference_board import MAINTAINERS, ReferenceBoard, Submission
 from arena.leaderboards.reference.site import control_picture
 from arena.notices import without_paths
 from arena.plugins import registry
@@ -47,7 +47,7 @@ class DefenseMatches:
 
 @dataclass
 class Referee:
-    reference_board: ReferenceBoard
+    reference: ReferenceBoard
     out: str | Path
     plugin: Path | None = None
     """The one file that the new entry comes from."""
@@ -64,9 +64,7 @@ class Referee:
 
     def __post_init__(self) -> None:
         plugins = [self.plugin] if self.plugin else []
-        self._protocol = read_variants(self.reference_board.protocol, self._settings, plugins)[
-            0
-        ].protocol
+        self._protocol = read_variants(self.reference.protocol, self._settings, plugins)[0].protocol
         require(
             not (self._protocol.activations.epochs or self._protocol.scores),
             "A reference board's protocol may have neither activations.epochs nor scores",
@@ -93,9 +91,9 @@ class Referee:
         """The undefended model's record, then one for each defense."""
         for track in tracks:
             if track not in self._attacks:
-                raise unknown(f"track of {self.reference_board.name}:", track, self._attacks)
+                raise unknown(f"track of {self.reference.name}:", track, self._attacks)
         for one in resolve(Defense, defenses, self._protocol.defaults):
-            self.reference_board.require_free("defense", one.label, one.version, self.by)
+            self.reference.require_free("defense", one.label, one.version, self.by)
         all_defended: dict[str, list[DefenseMatches]] = {}
         for track in (track for track in self._attacks if track in tracks or not tracks):
             for defended in self._meet(track, defenses, self._attacks[track]):
@@ -111,16 +109,14 @@ class Referee:
             all(own[0].version != a.version and own[0].label != a.label for a in known),
             f"Every entry has met {attack} already",
         )
-        self.reference_board.require_free("attack", own[0].label, own[0].version, self.by)
+        self.reference.require_free("attack", own[0].label, own[0].version, self.by)
         runs = {
             record.entry.label: (record, run)
-            for record in self.reference_board.of_role("defense")
+            for record in self.reference.of_role("defense")
             for run in record.runs
             if run.track == track
         }
-        require(
-            bool(runs), f"{self.reference_board.name} has no record on the {track} track to attack"
-        )
+        require(bool(runs), f"{self.reference.name} has no record on the {track} track to attack")
         for label in labels:
             if label not in runs:
                 raise unknown(f"entry on the {track} track:", label, runs)
@@ -137,7 +133,7 @@ class Referee:
         control = self.defend([], [track])
         all_defended: dict[str, DefenseMatches] = {}
         for source, defenses in by_source.items():
-            files = [self.reference_board.folder / source] if source else []
+            files = [self.reference.folder / source] if source else []
             with registry.setting_aside(Defense):  # Two records' plugins may have one name.
                 met = self._meet(track, defenses, [attack], files, settled)
             all_defended |= {defended.defense.version: defended for defended in met}
@@ -164,13 +160,11 @@ class Referee:
             defenses=defenses, attacks=attacks, plugins=plugins, settled=settled or {}
         )
         settings = {**self._settings, "seeds": seeds}
-        tournament = Tournament(
-            self.reference_board.protocol, settings, choices, self.out, self.force
-        )
-        board, recorded = board_id(tournament.plan.resolved), self.reference_board.info
+        tournament = Tournament(self.reference.protocol, settings, choices, self.out, self.force)
+        board, recorded = board_id(tournament.plan.resolved), self.reference.info
         require(
             recorded is None or board == recorded.id,
-            f"This gives board {board}, and the records of {self.reference_board.name} are of "
+            f"This gives board {board}, and the records of {self.reference.name} are of "
             f"board {recorded and recorded.id}: the images or the arena's version differ",
         )
         played = tournament.play(serial=self.serial).played
@@ -212,7 +206,7 @@ class Referee:
             e.version: e for defended in all_defended for e in (defended.defense, *defended.attacks)
         }
         record = Record(
-            reference=self.reference_board.name,
+            reference=self.reference.name,
             board=self.info.id,
             by=MAINTAINERS if entry.label == UNDEFENDED else self.by,
             source=source,
@@ -226,13 +220,11 @@ class Referee:
         self, defended: DefenseMatches, source: str | None, picture: str | None
     ) -> RecordedRun:
         info, seeds = defended.played.info, 1 + max(match.seed for match in defended.matches)
-        target = self.reference_board.under(f"{stem_of(defended.defense)}.json")
+        target = self.reference.under(f"{stem_of(defended.defense)}.json")
         plugins = sorted({*filter(None, [source, target.source if target else None])})
         # As it is typed in the board's folder.
         there = replace(
-            info,
-            plugins=plugins,
-            arguments=[self.reference_board.about.protocol, *info.arguments[1:]],
+            info, plugins=plugins, arguments=[self.reference.about.protocol, *info.arguments[1:]]
         )
         words = run_command(there, [defended.defense, *defended.attacks], seeds)
         stage_results = [
@@ -277,16 +269,12 @@ def _pictures(
     defended: DefenseMatches, name: str, with_controls: bool
 ) -> Iterator[tuple[str, bytes]]:
     """The strongest attack's, for the first seed."""
-    (track_info,) = (
-        one for one in defended.played.info.tracks if one.name == defended.matches[0].track
-    )
-    (standing,) = gather(
-        track_info, Roster([defended.defense, *defended.attacks], defended.matches)
-    )
-    for gallery in track_info.galleries[:1]:
+    (track,) = (one for one in defended.played.info.tracks if one.name == defended.matches[0].track)
+    (standing,) = gather(track, Roster([defended.defense, *defended.attacks], defended.matches))
+    for gallery in track.galleries[:1]:
         figures = {name: gallery.each}
         for number, figure in enumerate(gallery.once if with_controls else ()):
-            figures[control_picture(track_info.name, number)] = figure.pictures
+            figures[control_picture(track.name, number)] = figure.pictures
         for file, names in figures.items():
             if png := stored_picture(
                 defended.played.output.results, standing.result.matches[0], names

@@ -103,11 +103,7 @@ class ReferenceBoard:
             self.info is not None and record.board == self.info.id,
             f"{path} was played on board {record.board}, which is not that of {self.name}",
         )
-        ranking = (
-            {track_info.name: track_info.ranks_by for track_info in self.info.tracks}
-            if self.info
-            else {}
-        )
+        ranking = {track.name: track.ranks_by for track in self.info.tracks} if self.info else {}
         for match in (match for run in record.runs for match in run.matches):
             require(
                 match.scores.get(ranking.get(match.track, "")) is not None,
@@ -130,7 +126,7 @@ class ReferenceBoard:
     def cells(self) -> set[tuple[str, str, str]]:
         """The track, defense and attack of every result that counts."""
         return {
-            (board.track_info.name, standing.name, standing.opponents[opponent])
+            (board.track.name, standing.name, standing.opponents[opponent])
             for board in self.boards
             for standing in board.standings
             for opponent in standing.series
@@ -214,23 +210,21 @@ def _read(folder: Path) -> ReferenceBoard:
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"Cannot read {ABOUT} or {INFO} in {folder}: {error}") from error
     records = [read_record(path) for path in sorted(folder.glob("*.json")) if path.name != INFO]
-    reference_board = ReferenceBoard(folder, about, info, records)
+    reference = ReferenceBoard(folder, about, info, records)
     for record in records:
-        reference_board.require_fitting(record, folder / record.file)
-    return reference_board
+        reference.require_fitting(record, folder / record.file)
+    return reference
 
 
-def reference_boards(folder: str | Path | None = None) -> list[ReferenceBoard]:
+def load_references(folder: str | Path | None = None) -> list[ReferenceBoard]:
     home = Path(folder or OURS).expanduser().absolute()
     found = [_read(path.parent) for path in home.glob(f"*/{ABOUT}")]
     require(bool(found), f"{home} holds no reference board: no folder in it has an {ABOUT}")
-    return sorted(
-        found, key=lambda reference_board: (reference_board.about.order, reference_board.name)
-    )
+    return sorted(found, key=lambda reference: (reference.about.order, reference.name))
 
 
-def reference_board_called(name: str, folder: str | Path | None = None) -> ReferenceBoard:
-    found = {reference_board.name: reference_board for reference_board in reference_boards(folder)}
+def load_reference(name: str, folder: str | Path | None = None) -> ReferenceBoard:
+    found = {reference.name: reference for reference in load_references(folder)}
     if name not in found:
         raise unknown("reference board", name, found)
     return found[name]
