@@ -120,7 +120,7 @@ def s3(tmp_path):
         yield f"s3://key:hush@arena/store?endpoint_override={endpoint}&scheme=http&region=us-east-1"
 
 
-def test_a_lost_node_changes_nothing_on_the_board(cluster, s3, tmp_path, digits):
+def test_a_lost_node_changes_nothing_on_the_board(cluster, s3, tmp_path, digits, monkeypatch):
     for index, gpu in enumerate("46"):
         env = {"CUDA_VISIBLE_DEVICES": gpu, "NODE": str(index), "MARKS": str(tmp_path)}
         cluster.tell("add", {"num_cpus": 1, "num_gpus": 1, "env": env})
@@ -150,6 +150,9 @@ def test_a_lost_node_changes_nothing_on_the_board(cluster, s3, tmp_path, digits)
         assert driver.wait(300) == 0, Path("log").read_text()
 
     assert "Trying train hers again" in Path("log").read_text()
+    assert "hush" not in Path("arena-out/last.json").read_text()
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "key")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hush")
     assert board_json() == board_json("--out", "calm")
     assert not Path("arena-out/store").exists()
     played = last_played("arena-out")
