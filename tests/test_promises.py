@@ -102,7 +102,8 @@ def test_a_program_for_the_second_release_runs_again_in_its_old_folder():
 def test_an_old_board_loses_nothing_when_a_new_run_shares_its_folder(fixture, capsysbinary):
     rows, old = unpack(fixture)["activations"], last_played("arena-out")
     stored, board = files("arena-out/store"), ["--board", old.info.id]
-    tournament("protocol.toml", defenses=["topk"], attacks=["linear"], serial=True)
+    choices = {"defenses": ["topk"], "attacks": ["linear"], "plugins": ["hers.py"]}
+    tournament("protocol.toml", **choices, serial=True)
     assert last_played("arena-out").info.id != old.info.id
     changed = {path for path, content in stored.items() if path.read_bytes() != content}
     assert changed == {Path("arena-out/store/format.json")}
