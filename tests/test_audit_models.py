@@ -460,7 +460,7 @@ def test_a_patched_forward_runs_the_copy_with_its_weights(digits, patch):
     torch.save(trained.state_dict(), "trained.pt")
     model.block.forward = patch(model.block)
     before = copy.deepcopy(model.state_dict())
-    subject = subject_of(frozen_copy(model, "trained.pt", cpu)[0], lambda x: x, digits, cpu)
+    subject = subject_of(frozen_copy(model, "trained.pt", cpu), model, lambda x: x, digits, cpu)
     cut, x = cut_at(subject, "block"), subject.probe.clone().requires_grad_()
     torch.testing.assert_close(cut.halves(x), trained(x))
     slopes = [torch.autograd.grad(f(x).sum(), x) for f in (cut.client, trained.block)]

@@ -202,8 +202,8 @@ def test_an_audit_normalises_and_scales_as_the_model_expects(offline, digits, ca
     torch.testing.assert_close(
         preprocess(torch.ones(1, 1, 16, 16))[0], white.view(3, 1, 1).expand(config["input_size"])
     )
-    np.savez("images.npz", images=digits.sample(24).pixels.numpy())
-    arguments = ["audit", "--images", "images.npz", "--cut", "blocks.0", "-a", "linear"]
+    np.savez("images.npz", images=digits.sample(8).pixels.numpy())
+    arguments = ["audit", "--images", "images.npz", "--cut", "blocks.0", "-a", "linkage"]
     assert main([*arguments, "--model", VIT]) == 0
     (row,) = json.loads(Path("arena-out/audit.json").read_text())
     assert row["shape"] == [101, 64]
@@ -218,7 +218,7 @@ def test_fine_tuned_weights_bring_their_own_head(offline, name, classes):
     tuned = timm.create_model(name.removeprefix("timm/"), num_classes=classes).eval()
     state = {f"model._orig_mod.{key}": value for key, value in tuned.state_dict().items()}
     torch.save({"state_dict": state, "args": Namespace(lr=0.1)}, "tuned.pt")
-    network, _ = frozen_copy(model_named(name, "tuned.pt")[0], "tuned.pt", torch.device("cpu"))
+    network = frozen_copy(model_named(name, "tuned.pt")[0], "tuned.pt", torch.device("cpu"))
     x = torch.rand(1, 3, 160, 160)
     torch.testing.assert_close(network(x), tuned(x))
     assert (network.num_classes, offline.contacts) == (classes, 0)

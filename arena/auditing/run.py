@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial, wraps
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec
 
@@ -17,7 +17,8 @@ from arena.auditing.grades.findings import Row, findings_of
 from arena.auditing.images.accuracy import known_classes, with_answers
 from arena.auditing.images.framing import framed
 from arena.auditing.images.roles import named_duplicates, splits_of
-from arena.auditing.images.sight import entering, require_sight
+from arena.auditing.images.sight import require_sight
+from arena.auditing.model.copying import unwrapped
 from arena.auditing.model.cuts import Cut, cut_at
 from arena.auditing.model.loading import frozen_copy, subject_of
 from arena.auditing.model.subject import Subject
@@ -102,13 +103,14 @@ def rows_and_page(
     output, where = Output(out, force=force), _device(device)
     output.volume.claim(force)
     output.files.claim(_FILES)
-    model, prefix = frozen_copy(model, weights, where)
+    original, prefix = unwrapped(model)
+    model = frozen_copy(original, weights, where)
 
     geometry = Geometry(size, channels, largest_kept=512, largest_chosen=224)
     read = Reader(geometry, cache=output.cache, folders=None).read(images, labelled=False)
     require(len(read.images) >= MIN_IMAGES, f"An audit needs at least {MIN_IMAGES} images")
     with torch.cuda.device(where) if where.type == "cuda" else nullcontext():
-        subject = subject_of(model, preprocess or (lambda x: x), read.images, where)
+        subject = subject_of(model, original, preprocess or (lambda x: x), read.images, where)
         marks = 0 if read.images.attributes is None else read.images.attributes.shape[1]
         classes = len(known_classes(read))
         cut = [cut_at(subject, name, classes, marks, prefix, agreement_of) for name in names]
@@ -122,8 +124,7 @@ def rows_and_page(
             f"{len(auxiliary):,} of them, and tries to match {len(private)} others and to rebuild "
             f"{protocol.activations.images}."
         )
-        pairs = [pair for s in splits for pair in named_duplicates(s, read, images, output.folder)]
-        pairs = list(dict.fromkeys(pairs))
+        pairs = list(dict.fromkeys(pair for one in splits for pair in named_duplicates(one, read)))
         warnings = [report.duplicates_warning(pairs)] * bool(pairs)
         notes = [note for one, _ in prepared for note in one.notes]
         for remark in dict.fromkeys([subtitle, *warnings, *notes]):
@@ -132,7 +133,7 @@ def rows_and_page(
         groups = [
             group
             for one, own in prepared
-            for group in groups_of(protocol, [one], own, defenders, attackers, bool(attacks))
+            for group in groups_of(protocol, one, own, defenders, attackers, bool(attacks))
         ]
         plan = Plan(groups, output.results)
         _play(plan, output)
@@ -153,9 +154,8 @@ def _prepared(
 ) -> tuple[Cut, list[Splits]]:
     """Each cut gets its own version of the images, since each may see another part of them."""
     sample = splits[0]["auxiliary"][:SAMPLE_IMAGES].floats().to(cut.probe.device)
-    entrance = partial(entering, subject)
-    require_sight(cut, entrance, sample)
-    return framed(*with_answers(cut, splits, read), entrance, sample)
+    require_sight(cut, subject.entering, sample)
+    return framed(*with_answers(cut, splits, read), subject.entering, sample)
 
 
 def _play(plan: Plan, output: Output) -> None:

@@ -17,6 +17,6 @@ _CURES = {
 
 
 def cures(files: Iterable[Path]) -> str:
-    """Sentences to follow a message that names these files."""
+    """Return advice to append to a message that names these files."""
     found = {file.suffix.lower() for file in files}
     return "".join(f". {cure}" for suffixes, cure in _CURES.items() if found & set(suffixes))

@@ -37,7 +37,7 @@ def read_arrays(
 
 
 def _stay_distinct(images: Sequence[np.ndarray], shape: tuple[int, int, int]) -> bool:
-    """Whether it is plain without scaling them that no two will be equal afterwards."""
+    """Tell, without scaling the images, whether all of them are sure to differ afterwards."""
     for channels, height, width in {image.shape for image in images}:
         cropped = shape[1] * width != shape[2] * height
         if cropped or shape[0] < channels or shape[1] < 4 * height:

@@ -16,7 +16,7 @@ from arena.data.room import room
 from arena.errors import InputError, require
 from arena.notices import examples, notice
 
-# Words for images, each with the word that its labels are likeliest to have.
+# Each word for images maps to the word that their labels are likeliest to have.
 _ROLES = {"images": "labels", "x": "y", "arr0": "arr1", "image": "label"}
 
 
@@ -59,14 +59,14 @@ def from_npz(path: Path) -> Bundle:
 
 
 def names_arrays(source: Any) -> bool:
-    """Whether this is a dict with a key such as `images` or `train_x`."""
+    """Tell whether this is a dict with a key such as `images` or `train_x`."""
     words = [*_ROLES, *_ROLES.values()]
     keys = map(_spelt, source) if isinstance(source, Mapping) else ()
     return any(_part_of(key, role) is not None for key in keys for role in words)
 
 
 def from_splits(splits: Sequence[tuple[Any, bool]]) -> Bundle | None:
-    """It returns None unless every split is made of arrays."""
+    """Join the splits, or return None unless every one is made of arrays."""
     bundles = [bundle for split, _ in splits if (bundle := from_python(split))]
     if len(bundles) < len(splits):
         return None
@@ -83,14 +83,14 @@ def from_splits(splits: Sequence[tuple[Any, bool]]) -> Bundle | None:
 
 
 def from_python(source: Any) -> Bundle | None:
-    """It returns None for what is not made of arrays, and so may be a Dataset."""
+    """Return None for a source that is not made of arrays, since it may be a Dataset."""
     if isinstance(source, Mapping):
         return _by_name(list(source), source.__getitem__)
     if _is_array(source):
         return _by_position([source])
     if not isinstance(source, tuple | list) or not source:
         return None
-    if isinstance(source, list):  # A list of images, unless one of its arrays can be no image.
+    if isinstance(source, list):  # It holds images, unless one of its arrays cannot be an image.
         are_parts = all(map(_is_array, source)) and any(one.ndim in (1, 4) for one in source)
         return _by_position(source) if are_parts and len(source) <= 6 else None
     if _is_array(source[0]):
@@ -126,7 +126,7 @@ def _spelt(key: Any) -> str:
 
 
 def _part_of(key: str, role: str) -> str | None:
-    """What a key says beside its role: "valid" in `x_valid` or `validX`, and "" in `x`."""
+    """Return the rest of a key with this role: "valid" for `x_valid` or `validX`, "" for `x`."""
     for rest in (key.removeprefix(role), key.removesuffix(role)):
         if rest != key and (not rest or ((name := part_name(rest)) and not name.rest)):
             return rest

@@ -11,11 +11,11 @@ from arena.data.labels import Label
 from arena.notices import examples, notice
 
 Place = tuple[Any, int]
-"""A Dataset, and an index in it."""
+"""A place is a Dataset and an index in it."""
 
 
 def _origin(dataset: Any, index: int) -> Place:
-    """Where an item comes from, beneath torch's wrappers."""
+    """Follow an item through torch's wrappers to the Dataset that holds it."""
     if type(dataset) is Subset:
         return _origin(dataset.dataset, int(dataset.indices[index]))
     if type(dataset) is ConcatDataset:
@@ -26,14 +26,14 @@ def _origin(dataset: Any, index: int) -> Place:
 
 
 def _class_columns(dataset: Any) -> dict[str, list[str]]:
-    """The class names in each `ClassLabel` column of a Hugging Face Dataset."""
+    """Return the class names in each `ClassLabel` column of a Hugging Face Dataset."""
     features = getattr(dataset, "features", None)
     columns = features.items() if isinstance(features, Mapping) else ()
     return {key: kind.names for key, kind in columns if hasattr(kind, "names")}
 
 
 def label_key(keys: Container[Any], dataset: Any) -> str | None:
-    """The key under which an item that is a dict holds its label."""
+    """Find the key under which an item that is a dict holds its label."""
     usual = ("label", "labels", "fine_label", "target", "class", "y")
     return next((key for key in (*usual, *_class_columns(dataset)) if key in keys), None)
 

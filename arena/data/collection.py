@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median_low
 
 from torch import Tensor
@@ -17,12 +18,17 @@ class Collection:
     images: Images
     class_names: tuple[str, ...]
     held_out: Tensor
-    """Marks the images of the data set's own test part."""
+    """This marks the images of the data set's own test part."""
     dealt: bool = False
-    """Whether the images were picked by a limit, and so are in their shuffled order already."""
+    """If a limit picked the images, they are in their shuffled order already."""
+    files: Sequence[Path] = ()
+    """If the images were read from a folder, this holds the file of each."""
+
+    def __getitem__(self, kept: Tensor) -> "Collection":
+        return Collection(self.images[kept], self.class_names, self.held_out[kept], self.dealt)
 
     def summary(self) -> str:
-        """One short line, by which a user sees whether her data was understood."""
+        """Describe the data in one line, so that a user sees whether it was understood."""
         found = f"Found {len(self.images):,} images of {'×'.join(map(str, self.images.shape))}"
         if tested := int(self.held_out.sum()):
             found += f", {tested:,} of them for testing,"
@@ -41,7 +47,7 @@ class Collection:
 
 @dataclass(frozen=True)
 class Geometry:
-    """The shape wanted. What is left open follows the images."""
+    """This is the shape that the images are brought to. They decide whatever is left open."""
 
     size: int | None = None
     channels: int | None = None

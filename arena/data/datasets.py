@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from arena.data.labels import Labels, interpret, number_classes
 from arena.data.pixels import as_array, fit_all, fit_planes, picture_planes, stack_planes
 from arena.data.room import MAX_BYTES, Limit, affordable, require_room, room
 from arena.errors import InputError, explain, require
-from arena.notices import counted, examples, notice
+from arena.notices import counted, examples
 from arena.seeding import stream
 
 _IMAGE_KEYS = ("image", "img", "pixel_values", "images", "x")
@@ -38,7 +39,7 @@ def read_datasets(
         return fit_planes(image, (geometry.size, geometry.size)) if geometry.size else image
 
     images, targets, shapes = [], [], list[Shape]()
-    whole = 0  # The bytes that all would take, were each as large as the largest so far.
+    whole = 0  # All images would take this many bytes if each were as large as the largest so far.
     for image, target in _items(places, geometry, depth):
         shape = (len(image), *geometry.size_for([])) if geometry.size else image.shape
         if not shapes and geometry.size and not limit:
@@ -49,7 +50,8 @@ def read_datasets(
         if (whole := max(whole, len(places) * math.prod(shape))) <= most:
             images.append(scaled(image))
     require(len({shape[0] for shape in shapes}) == 1, "The images differ in their channels")
-    labels = _labels(divisions, [held for _, held in splits], places, targets, labelled)
+    counts, held_out = list(map(len, divisions)), [held for _, held in splits]
+    labels = _labels(counts, held_out, places, targets, labelled)
     size = geometry.size_for([(shapes[row][1], shapes[row][2]) for row in labels.rows.tolist()])
     shape = (geometry.channels or shapes[0][0], *size)
     labels = affordable(labels, shape, limit, early=whole > MAX_BYTES)
@@ -125,30 +127,11 @@ def _image_and_label(
 
 
 def _labels(
-    divisions: Sequence[Any],
-    held_out: Sequence[bool],
-    places: Sequence[Place],
-    targets: Sequence[Any],
-    labelled: bool,
+    counts: list[int], held_out: list[bool], places: list[Place], targets: list[Any], labelled: bool
 ) -> Labels:
-    counts, parts, start = list(map(len, divisions)), list[np.ndarray | None](), 0
-    try:
-        for count in counts:
-            own, start = targets[start : start + count], start + count
-            rows = [as_array(target).squeeze() for target in own if target is not None]
-            forms = {(row.dtype.kind in "biuf", row.shape) for row in rows}
-            require(
-                not rows or (len(forms) == 1 and len(rows) == count),
-                "the labels are not all of one kind; give one class for each image",
-            )
-            parts.append(as_array(rows) if rows else None)
-    except InputError as error:
-        if labelled:
-            raise
-        notice(f"The labels are not used: {error}")
-        parts = [None] * len(counts)
-    classes, attributes = interpret(parts, counts, labelled)
+    parts = [targets[start:stop] for start, stop in pairwise(accumulate(counts, initial=0))]
+    given = [part if any(label is not None for label in part) else None for part in parts]
+    classes, attributes = interpret(given, counts, labelled)
     classes, names = matched_by_name(places, classes)
-    return number_classes(
-        classes, np.repeat(held_out, counts).tolist(), names, attributes, labelled
-    )
+    tested = np.repeat(held_out, counts).tolist()
+    return number_classes(classes, tested, names, attributes, labelled)

@@ -43,8 +43,8 @@ def read_listing(
     )
     if cache is None:
         labels, pixels, _ = _decode(listing, whole, geometry, limit)
-        return labels.on(pixels)
-    # One file per folder and geometry, so an edited folder replaces its copy.
+        return labels.on(pixels, listing.files)
+    # Each folder and geometry has one file, so an edited folder replaces its copy.
     path = cache / f"{digest(str(listing.files[0].parent), vars(geometry))}.safetensors"
     stamps = list(map(_stamp, listing.files))
 
@@ -59,12 +59,12 @@ def read_listing(
         if name == seal(labels, pixels):
             for remark in (stored.metadata() or {}).values():
                 notice(remark)
-            return labels.on(pixels)
+            return labels.on(pixels, listing.files)
     labels, pixels, remark = _decode(listing, whole, geometry, limit)
     protect(cache, [CACHED_FILES], private_mode(cache.parent))
     with replacing(path, cache.parent) as draft:
         save_file({seal(labels, pixels): pixels}, draft, {"depth": remark} if remark else None)
-    return labels.on(pixels)
+    return labels.on(pixels, listing.files)
 
 
 def _stamp(file: Path) -> tuple[str, int, int, int]:
@@ -103,7 +103,7 @@ def _header(picture: Image.Image) -> tuple[tuple[int, int], bool]:
 def _decode(
     listing: Listing, labels: Labels, geometry: Geometry, limit: Limit | None
 ) -> tuple[Labels, Tensor, str]:
-    """The images that there is room for, and what was said about their depth."""
+    """Decode the images that fit in memory, and also return any remark on their depth."""
 
     def files() -> list[Path]:
         return [listing.files[row] for row in labels.rows.tolist()]

@@ -7,13 +7,13 @@ from arena.notices import notice
 
 # A bicubic resize overshoots at sharp edges only, whereas a normalisation moves many pixels far.
 _MOST_OVERSHOOT, _MEAN_OVERSHOOT = 0.3, 0.025
-# By the white of a number type: the brightest pixel up to which a set is taken not to fill it.
+# Each key is the white of a number type. A set whose peak is at most the value does not fill it.
 # Sensors often put 10 to 14 bits into 16, whereas bytes are nearly always meant as they are.
 _DIM = {1: 0.1, 255: 32, 65535: 2**14}
 
 
 class Depth:
-    """It measures all pixels before `settle`. If that has a remark, they are converted again."""
+    """Measure all pixels, then call `settle`. If it returns a remark, convert them again."""
 
     def __init__(self) -> None:
         self._peaks: dict[int, float] = {}
@@ -21,7 +21,7 @@ class Depth:
         self._has_fractions = False
 
     def measure(self, values: np.ndarray) -> int:
-        """The white of their type: 255 for whole numbers, 65535 for 16 bits, 1 for fractions."""
+        """Note their peak, and return their type's white: 1 for fractions, else 255 or 65535."""
         require(
             values.dtype.kind in "buif",
             f"pixels must be numbers, not {values.dtype}; give images of one size as one array",

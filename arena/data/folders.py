@@ -7,18 +7,18 @@ from torch import Tensor
 
 from arena.data.advice import TABLES, cures
 from arena.data.collection import UNLABELLED
-from arena.data.layout import Split, TopFolders, find_splits, without_annotations
+from arena.data.layout import TopFolders, find_splits, without_annotations
 from arena.data.walking import Folder, require_each_once, walk
 from arena.errors import InputError, require
 from arena.notices import examples, notice
 
 Classes = dict[str, list[Path]]
-"""Image files by class. Files without a class are under the empty name."""
+"""This maps each class to its files. Files without a class are under the empty name."""
 
 
 @dataclass(frozen=True)
 class Listing:
-    """Image files that have not been decoded yet."""
+    """A listing holds image files that have not been decoded yet."""
 
     files: list[Path]
     labels: list[int]
@@ -34,7 +34,7 @@ def list_folder(
     """Unless `labelled`, images may also lie outside class folders, and then share one class."""
     tree = walk(root, output)
     splits = find_splits(without_annotations(tree, labelled), top)
-    found = {split: _classes(split.folder, labelled) for split in splits}
+    found = {split: _classes(split, labelled) for split in splits}
     require(bool(found), f"There is no image in {root}{_not_read(tree)}")
     if labelled:
         found = _with_labels(found)
@@ -43,7 +43,7 @@ def list_folder(
         strays = sorted(set(classes) - set(names))
         require(
             not (labelled and strays),
-            f"{split.folder.path} has images of no training class: {examples(strays)}",
+            f"{split.path} has images of no training class: {examples(strays)}",
         )
         names += strays
     if skipped := [file for folder in tree.tree() for file in folder.other_files]:
@@ -92,13 +92,13 @@ def _classes(split: Folder, labelled: bool) -> Classes:
     return classes
 
 
-def _with_labels(found: dict[Split, Classes]) -> dict[Split, Classes]:
+def _with_labels(found: dict[Folder, Classes]) -> dict[Folder, Classes]:
     """Leave out splits such as a competition's `test` or `test/unknown`."""
     known = {name for split, held in found.items() if not split.held_out for name in held} - {""}
     kept = {}
     for split, classes in found.items():
         if known and len(classes) == 1 and known.isdisjoint(classes):
-            notice(f"Left out {split.folder.path}, whose images are in no folder of a known class")
+            notice(f"Left out {split.path}, whose images are in no folder of a known class")
         else:
             kept[split] = classes
     return kept

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from arena.api.images import Images
 from arena.data.collection import UNLABELLED, Collection
+from arena.data.pixels import as_array
 from arena.errors import InputError, require
 from arena.notices import notice
 
@@ -18,10 +21,10 @@ _WHOLE_OR_NAMES = "the labels must be whole numbers or names"
 
 @dataclass(frozen=True)
 class Labels:
-    """All that is known of a data set without its pixels."""
+    """This is all that is known of a data set without its pixels."""
 
     rows: Tensor
-    """Each image's position in the source."""
+    """A row is an image's position in the source."""
     indices: Tensor
     class_names: tuple[str, ...]
     held_out: Tensor
@@ -41,28 +44,22 @@ class Labels:
             dealt=True,
         )
 
-    def on(self, pixels: Tensor) -> Collection:
+    def on(self, pixels: Tensor, files: Sequence[Path] = ()) -> Collection:
         images = Images(pixels, self.indices, self.attributes)
-        return Collection(images, self.class_names, self.held_out, self.dealt)
+        own = [files[row] for row in self.rows.tolist()] if files else ()
+        return Collection(images, self.class_names, self.held_out, self.dealt, own)
 
 
 def interpret(
-    parts: Sequence[np.ndarray | None], counts: Sequence[int], labelled: bool
+    parts: Sequence[np.ndarray | list[Any] | None], counts: Sequence[int], labelled: bool
 ) -> tuple[list[Label], np.ndarray | None]:
-    """Each image's class and attributes, from an array of labels for each part of a data set."""
-    given = [part for part in parts if part is not None]
+    """Find each image's class and attributes, given the labels of each part of a data set."""
     known = np.repeat([part is not None for part in parts], counts)
     nothing: list[Label] = [None] * len(known)
-    if not given:
+    if not known.any():
         return nothing, None
     try:
-        for part in given:
-            require(
-                part.size > 0 and part[:1].squeeze().ndim <= 1,
-                f"each label has shape {part.shape[1:]}; give one class for each image",
-            )
-            require(part.dtype.kind in "biufSUOT", _WHOLE_OR_NAMES)
-        given = [part.reshape(len(part), -1) for part in given]
+        given = [_table(part) for part in parts if part is not None]
         require(
             len({(part.dtype.kind in "biuf", part.shape[1]) for part in given}) == 1,
             "the labels are not all of one kind",
@@ -70,7 +67,7 @@ def interpret(
         table = np.concatenate(given)
         if _is_one_hot(table):
             table = table.argmax(axis=1)[:, None]
-        if not labelled and _are_findings(table):
+        if not labelled and _are_attributes(table):
             attributes = np.zeros((len(known), table.shape[1]), bool)
             attributes[known] = table >= 0.5
             return nothing, attributes
@@ -83,13 +80,31 @@ def interpret(
     return [next(classes) if has else None for has in known], None
 
 
-def _are_findings(table: np.ndarray) -> bool:
-    """Yes or no in each column, where -1 and NaN are no."""
+def _table(labels: np.ndarray | list[Any]) -> np.ndarray:
+    """Bring an array of labels, or a Dataset's list of them, to one row for each image."""
+    if isinstance(labels, list):
+        rows = [as_array(label).squeeze() for label in labels if label is not None]
+        forms = {(row.dtype.kind in "biuf", row.shape) for row in rows}
+        require(
+            len(rows) == len(labels) and len(forms) == 1,
+            "the labels are not all of one kind; give one class for each image",
+        )
+        labels = as_array(rows)
+    require(
+        labels.size > 0 and labels[:1].squeeze().ndim <= 1,
+        f"each label has shape {labels.shape[1:]}; give one class for each image",
+    )
+    require(labels.dtype.kind in "biufSUOT", _WHOLE_OR_NAMES)
+    return labels.reshape(len(labels), -1)
+
+
+def _are_attributes(table: np.ndarray) -> bool:
+    """Attributes say yes or no in each of several columns. Both -1 and NaN mean no."""
     return table.shape[1] > 1 and table.dtype.kind in "biuf" and not (abs(table) > 1).any()
 
 
 def _is_one_hot(table: np.ndarray) -> bool:
-    if not _are_findings(table):
+    if not _are_attributes(table):
         return False
     return bool(np.isin(table, (0, 1)).all() and (table.sum(axis=1) == 1).all())
 

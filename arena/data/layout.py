@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 from arena.data.parts import part_name
@@ -16,14 +16,6 @@ _IMAGES = re.compile(r"(jpeg)?images?|imgs?|leftimg8bit", re.IGNORECASE)
 _MASKS = re.compile(
     r"masks?|labels?|annotations?|segmentation.*|gt(fine)?|ground.?truth", re.IGNORECASE
 )
-
-
-@dataclass(frozen=True)
-class Split:
-    """A folder of class folders, or of images that have no class."""
-
-    folder: Folder
-    held_out: bool = False
 
 
 def without_annotations(folder: Folder, labelled: bool) -> Folder:
@@ -42,10 +34,10 @@ def without_annotations(folder: Folder, labelled: bool) -> Folder:
     return replace(folder, folders=kept)
 
 
-def find_splits(root: Folder, top: TopFolders | None) -> list[Split]:
+def find_splits(root: Folder, top: TopFolders | None) -> list[Folder]:
     """The training splits come first. `top` is None where the command has no key to set it."""
     while len(root.folders) == 1 and not root.images and root.folders[0].folders:
-        root = root.folders[0]  # An archive that unpacked into a folder of its own.
+        root = root.folders[0]  # An archive may unpack into a folder of its own.
     if top == "splits" and root.folders:
         return _splits(root, top)
     if top in ("auto", None):
@@ -58,7 +50,7 @@ def find_splits(root: Folder, top: TopFolders | None) -> list[Split]:
                 f"classes, but may be splits, since each holds {examples(shared)}. Give just one "
                 f"of these folders, or rename them train and test{_keys(top)}"
             )
-    return [Split(root)]
+    return [root]
 
 
 def _keys(top: TopFolders | None) -> str:
@@ -66,7 +58,7 @@ def _keys(top: TopFolders | None) -> str:
 
 
 def _unwrapped(folder: Folder, classes: Container[str] = ()) -> Folder:
-    """The inner folder of a split such as `train/train`."""
+    """Descend to the inner folder of a split such as `train/train`."""
     while len(folder.folders) == 1 and not folder.images:
         (inner,) = folder.folders
         if inner.name in classes or not (inner.folders or part_name(inner.name)):
@@ -76,7 +68,7 @@ def _unwrapped(folder: Folder, classes: Container[str] = ()) -> Folder:
 
 
 def _shared_subfolders(folders: Sequence[Folder]) -> list[str]:
-    """The names of their subfolders, if they hold several and mostly the same ones."""
+    """List the folders' subfolders, if they hold several and mostly the same ones."""
     held = [{inner.name for inner in _unwrapped(folder).folders} for folder in folders]
     held = sorted(filter(None, held), key=len)
     if len(held) < 2 or len(held[-1]) < 2:
@@ -95,7 +87,7 @@ def _named_as_splits(folders: Sequence[Folder], alike: bool) -> bool:
     return alike and any(name.certain for name in names)
 
 
-def _splits(root: Folder, top: TopFolders | None) -> list[Split]:
+def _splits(root: Folder, top: TopFolders | None) -> list[Folder]:
     require(
         not root.images,
         f"These images are in neither train nor test: {examples(root.images)}. Move them",
@@ -114,7 +106,4 @@ def _splits(root: Folder, top: TopFolders | None) -> list[Split]:
             f"just one folder, or put train or test in their names{_keys(top)}",
         )
     classes = {inner.name for folder in training + others for inner in folder.folders}
-    return [
-        *map(Split, training + others),
-        *(Split(_unwrapped(folder, classes), held_out=True) for folder in testing),
-    ]
+    return training + others + [replace(_unwrapped(f, classes), held_out=True) for f in testing]

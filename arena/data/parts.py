@@ -21,9 +21,9 @@ _EVERYDAY = ("train", "valid", "dev")
 class PartName:
     held_out: bool
     rest: str
-    """The name's other words: "seg" in `seg_train`, and none in `TrainingSet` or `val2017`."""
+    """These are the name's other words: "seg" in `seg_train`, and none in `val2017`."""
     certain: bool
-    """Whether the name can mean nothing else."""
+    """A name is certain if it can mean nothing but a split."""
 
 
 def part_name(name: str) -> PartName | None:
@@ -37,7 +37,7 @@ def part_name(name: str) -> PartName | None:
 
 
 def named_splits(source: Any) -> list[tuple[Any, bool]]:
-    """The values of a dict of splits, the training ones first, and whether each is held out."""
+    """List the splits of a dict, the training ones first, and say whether each is held out."""
     if not isinstance(source, Mapping):
         return []
     names = {key: name for key in source if (name := part_name(str(key))) and not name.rest}

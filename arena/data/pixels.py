@@ -17,11 +17,11 @@ GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 
 
 def picture_planes(picture: Image.Image, channels: int, depth: Depth) -> np.ndarray:
-    """C×H×W bytes: upright, opaque on white, and grey or RGB."""
+    """Return the picture as C×H×W bytes: upright, opaque on white, and grey or RGB."""
     picture = ImageOps.exif_transpose(picture)
     if picture.mode.startswith(("I", "F")):
         values = np.asarray(picture)
-        if picture.mode == "I":  # Pillow's mode for 16-bit PGM.
+        if picture.mode == "I":  # Pillow reads 16-bit PGM in this mode.
             require(bool(values.min() >= 0 and values.max() < 2**16), "it has over 16 bits")
             values = values.astype(np.uint16)
         return depth.to_bytes(values)[None].repeat(1 if channels == 1 else 3, axis=0)
@@ -82,7 +82,7 @@ def fit_all(images: Sequence[np.ndarray], size: tuple[int, int], channels: int |
 
 
 def with_channels(pixels: Tensor, channels: int | None) -> Tensor:
-    """Convert between grey and RGB. Left open, images that are all grey get one channel."""
+    """Convert between grey and RGB. Without `channels`, images that are all grey get one."""
     have = pixels.shape[1]
     if channels is None:
         grey = have == 3 and all((part == part[:, :1]).all() for part in pixels.split(256))

@@ -14,7 +14,7 @@ from arena.notices import notice
 MAX_BYTES = 16 * 2**30
 
 Limit = Callable[[Labels], Tensor]
-"""Picks the images that `data.limit` keeps, by their labels alone."""
+"""A limit picks the images that `data.limit` keeps, by their labels alone."""
 
 
 def room() -> int:
@@ -34,7 +34,7 @@ def require_room(count: int, shape: Shape) -> None:
 
 
 def affordable(labels: Labels, shape: Shape, limit: Limit | None, early: bool = False) -> Labels:
-    """The images to scale: all of them, unless they do not fit or `early` is set.
+    """Choose the images to scale: all of them, unless they do not fit or `early` is set.
 
     Copies show only once all images are scaled, and they change which ones a limit keeps. So the
     limit waits where it can.

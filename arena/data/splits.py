@@ -17,9 +17,9 @@ from arena.notices import examples, notice
 from arena.seeding import generator
 
 Amount = int | float
-"""A number of images, or below 1 a share of them."""
+"""An amount is a number of images, or a share of them if it is below 1."""
 Classes = int | Sequence[int | str]
-"""The first so many classes, or those with these indices or names."""
+"""A number means the first so many classes. A list holds their indices or names."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Splits:
     roles: dict[str, Images]
     class_names: tuple[str, ...]
     other_class_counts: dict[str, int] = field(default_factory=dict)
-    """For roles whose labels are not the private classes."""
+    """This counts the classes of each role whose labels are not the private classes."""
 
     def __getitem__(self, role: str) -> Images:
         return self.roles[role]
@@ -56,7 +56,7 @@ def image_hashes(images: Images) -> list[bytes]:
 
 
 def _evenly_shuffled(index: Tensor, labels: Tensor, seed: int) -> Tensor:
-    """An order whose every prefix is a stratified sample, starting with one image per class."""
+    """Shuffle so that every prefix is a stratified sample, starting with one image per class."""
     index = index[torch.randperm(len(index), generator=generator("split", seed))]
     own = labels[index]
     counts, by_class = own.bincount(), own.argsort(stable=True)
@@ -66,7 +66,7 @@ def _evenly_shuffled(index: Tensor, labels: Tensor, seed: int) -> Tensor:
 
 
 def within_limit(labels: Labels, groups: Sequence[Sequence[int]], limit: int, seed: int) -> Tensor:
-    """The images that `divide` keeps of each group of classes if none is a copy, in its order."""
+    """Predict which images of each group `divide` keeps, and their order, if none is a copy."""
     members = [
         (torch.isin(labels.indices, torch.tensor(group)) & part).nonzero()[:, 0]
         for group in groups
@@ -147,16 +147,15 @@ def class_indices(wanted: Classes, names: Sequence[str], among: Sequence[int]) -
 
 
 def select_classes(collection: Collection, classes: Sequence[int]) -> Collection:
-    """Only these classes, numbered from 0 in this order."""
+    """Keep only these classes, and number them from 0 in this order."""
     if list(classes) == list(range(len(collection.class_names))):
         return collection
     renumbered = torch.full((len(collection.class_names),), -1)
     renumbered[list(classes)] = torch.arange(len(classes))
     labels = renumbered[collection.images.labels]
     names = tuple(collection.class_names[index] for index in classes)
-    kept = labels >= 0
-    images = replace(collection.images, labels=labels)[kept]
-    return Collection(images, names, collection.held_out[kept], collection.dealt)
+    images = replace(collection.images, labels=labels)
+    return replace(collection, images=images, class_names=names)[labels >= 0]
 
 
 def without_private_images(theirs: Collection, private: Collection, what: str) -> Collection:
@@ -174,7 +173,7 @@ def without_private_images(theirs: Collection, private: Collection, what: str) -
         f"Dropped {int(shared.sum()):,} of the {what}'s images for being private too, from its "
         f"classes {examples([theirs.class_names[i] for i in sorted(touched)])}"
     )
-    left = replace(theirs, images=theirs.images[~shared], held_out=theirs.held_out[~shared])
+    left = theirs[~shared]
     emptied = touched - set(left.images.labels.tolist())
     return select_classes(left, [i for i in range(len(left.class_names)) if i not in emptied])
 

@@ -17,7 +17,7 @@ SUFFIXES = frozenset(
 ) | {".gif", *[".avif"] * _AVIF}
 MAX_DEPTH = 100
 _CLUTTER = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"})
-# What gives away the output folder or the store of an earlier run.
+# These files mark the output folder or the store of an earlier run.
 _OUR_FILES = ("cache/*.safetensors", "store/boards/*/board.json", "boards/*/board.json")
 
 
@@ -25,10 +25,11 @@ _OUR_FILES = ("cache/*.safetensors", "store/boards/*/board.json", "boards/*/boar
 class Folder:
     path: Path
     real: Path
-    """Where it is once links are followed."""
+    """This is the path once links are followed."""
     folders: list["Folder"] = field(default_factory=list)
     images: list[Path] = field(default_factory=list)
     other_files: list[Path] = field(default_factory=list)
+    held_out: bool = False
 
     @property
     def name(self) -> str:
@@ -49,7 +50,7 @@ def _name(path: Path) -> str:
 
 
 def walk(root: Path, output: Path | None = None) -> Folder:
-    """It skips clutter and what the arena wrote itself, such as the folder `output`."""
+    """List the tree, but skip clutter and what the arena wrote, such as the folder `output`."""
     try:
         return _walk(root, (), output and output.resolve())
     except OSError as error:

@@ -17,12 +17,12 @@ MEANINGS = {
 
 
 def rank(row: Row) -> float:
-    """An open question is worse than no finding, and better than any."""
+    """An inconclusive row ranks as worse than `none`, and as better than any finding."""
     return 0.5 if row["severity"] == INCONCLUSIVE else Grade[row["severity"]]
 
 
 def _is_usable(row: Row) -> bool:
-    """Any leak can be stopped by drowning the model's answers, which is no advice."""
+    """A defense that ruins the model's answers stops any leak, and is not worth advising."""
     kept, asked = row["agreement"], row["tuned_for_agreement"]
     return bool(kept is None or kept >= (asked or 1) / 2)
 
@@ -38,7 +38,7 @@ def place(row: Row) -> str:
 
 
 def summary(rows: Sequence[Row]) -> list[str]:
-    """A paragraph on the cuts, one on the defenses if there are any, and one on what to do."""
+    """Write a paragraph on the cuts, one on any defenses, and one on what to do next."""
     plain = sorted((row for row in rows if row["defense"] == UNDEFENDED), key=rank, reverse=True)
     defended = [row for row in rows if row["defense"] != UNDEFENDED]
     before = {row["cut"]: row for row in plain}

@@ -52,7 +52,7 @@ def of_attacks(
 
 
 def _of_budgets(rebuilt: Sequence[Match], attacks: Mapping[str, Attack]) -> Iterator[str]:
-    """The cure lists every attack at the budget that it reached, since `-a` drops the defaults."""
+    """The advice names every attack with its budget, since `-a` replaces the default attacks."""
     improving = dict.fromkeys(match.attack for match in rebuilt if UNCONVERGED in match.flags)
     specs: dict[str, str | None] = {match.attack: match.attack for match in rebuilt}
     for budget, name in sorted((one.effort.budget, one.attack) for one in rebuilt if one.effort):

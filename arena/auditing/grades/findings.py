@@ -34,19 +34,19 @@ _WITH_INTERVAL = ("mse", "ssim", "psnr", "aligned_mse", "detail", "linkage", "at
 
 @dataclass(frozen=True)
 class Finding:
-    """One defense at one cut."""
+    """A finding holds the matches of one defense at one cut."""
 
     plan: Plan
     groups: Sequence[MatchGroup]
-    """One for each seed, in order."""
+    """There is one group for each seed, in order."""
     matches: Sequence[Match]
     near_duplicates: Sequence[str]
     borrowed: Sequence[Match] = ()
-    """The matches behind a defense that count for this undefended row too."""
+    """These matches were played behind a defense, and count for this undefended row too."""
 
     @property
     def worst(self) -> list[Match]:
-        """The matches of the seed that found the most."""
+        """Return the matches of the seed that found the most."""
         return max(by_seed([*self.matches, *self.borrowed]), key=grade)
 
     @property
@@ -120,7 +120,7 @@ def findings_of(plan: Plan, near_duplicates: Sequence[str]) -> list[Finding]:
 
 
 def _figures(matches: Sequence[Match]) -> dict[str, Any]:
-    """One seed's value of each number in the row. The row's own matches come first."""
+    """Compute one seed's figures. The row's own matches must come before the borrowed ones."""
     clearest, link, inference = (best(matches, question) for question in (REBUILD, LINK, INFER))
     return {
         **{name: _score(strongest(matches), name) for name in _PLAIN},

@@ -1,4 +1,4 @@
-"""An audit's matches, graded. A match's `track` is the question that its attack asks."""
+"""Grading an audit's matches. A match's `track` is the question that its attack asks."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,9 +7,9 @@ from arena.store.records import Match
 
 REBUILD, LINK, INFER = "rebuild", "link", "infer"
 CONTROL = "control"
-"""The flag of a match at the cut that is known to leak."""
+"""This flags a match at the cut that is known to leak."""
 MESSAGE_ONLY = "message_only"
-"""The flag of a match behind a defense that does not read the image."""
+"""This flags a match behind a defense that does not read the image."""
 
 
 def answers(matches: Sequence[Match], question: str, control: bool = False) -> list[Match]:
@@ -23,18 +23,18 @@ def by_seed(matches: Sequence[Match]) -> list[list[Match]]:
 
 
 def found_by(match: Match) -> Grade:
-    """An answer that beats luck is `linkable`, so that answers to one question can be compared."""
+    """Grade one match. A linkage or an inference that beats luck counts as `linkable`."""
     return grade_of(match.scores) if match.track == REBUILD else Grade(beats_luck(match.scores))
 
 
 def grade(matches: Sequence[Match]) -> Grade:
-    """The worst that any attack found with any seed. Inference sets no grade."""
+    """Return the highest grade that any attack reached with any seed. Inference sets no grade."""
     graded = [*answers(matches, REBUILD), *answers(matches, LINK)]
     return max(map(found_by, graded), default=Grade.none)
 
 
 def strongest(matches: Sequence[Match]) -> Match | None:
-    """The reconstruction with the best plain scores."""
+    """Pick the reconstruction with the best MSE, preferring one that shows a leak."""
     return min(
         answers(matches, REBUILD),
         key=lambda match: (not shows_leak(match.scores), match.scores["mse"]),
@@ -43,7 +43,7 @@ def strongest(matches: Sequence[Match]) -> Match | None:
 
 
 def best(matches: Sequence[Match], question: str) -> Match | None:
-    """The answer to this question that found the most."""
+    """Pick the answer to this question that found the most."""
     more, less = ("detail", "unexplained") if question == REBUILD else ("rate", "chance")
     return max(
         answers(matches, question),
@@ -53,7 +53,7 @@ def best(matches: Sequence[Match], question: str) -> Match | None:
 
 
 def borrowed(undefended: Sequence[Match], defended: Sequence[Match]) -> Iterator[Match]:
-    """The defended matches that found more, where an attacker could apply the defense herself."""
+    """Yield the defended matches that found more, if an attacker can apply the defense herself."""
     for offered in by_seed([match for match in defended if MESSAGE_ONLY in match.flags]):
         own = [match for match in undefended if match.seed == offered[0].seed]
         for question in (REBUILD, LINK, INFER):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from scipy import ndimage
 from torch import Tensor
 
 from arena.api.score import Score
@@ -14,32 +15,29 @@ from arena.scores.aligned_mse import AlignedMse
 from arena.scoring.alignment import align
 from arena.tracks.activations.track_info import BUILT_IN
 
-# Shapes from about a twelfth of the image's side down to a forty-eighth.
+# Detail counts shapes from about a twelfth of the image's side down to a forty-eighth.
 _COARSE, _FINE = 12, 48
 _BLANK, _PERFECT = 1e-5, 1e-4
-# A pixel is constant if it varies by this share of the most that one does, as JPEG leaves a border.
+# JPEG adds noise to a border, so a pixel may vary by this share of the most and still be constant.
 _CONSTANT = 0.05
 
 
 def without_gaps(mask: Tensor) -> Tensor:
     """Close an H×W mask's narrow gaps, such as the pixels that a stride passes over."""
     reach = max(1, min(mask.shape) // 32)
-
-    def grown(x: Tensor) -> Tensor:
-        return F.max_pool2d(x, 2 * reach + 1, stride=1)
-
-    return grown(-grown(F.pad(mask[None].float(), [2 * reach] * 4)))[0] < 0
+    closed = ndimage.grey_closing(F.pad(mask, [reach] * 4).cpu().numpy(), 2 * reach + 1)
+    return torch.from_numpy(closed[reach:-reach, reach:-reach]).to(mask.device)
 
 
 def box_around(mask: Tensor) -> tuple[slice, slice]:
-    """The rows and columns that an H×W mask spans, or all of them if it is empty."""
+    """Return the rows and columns that an H×W mask spans, or all of them if it is empty."""
     places = (mask if mask.any() else ~mask).nonzero()
     (top, left), (bottom, right) = places.amin(0).tolist(), places.amax(0).tolist()
     return slice(top, bottom + 1), slice(left, right + 1)
 
 
 def varying(images: Tensor) -> Tensor:
-    """The H×W pixels that differ between the images, or all of them if hardly any do."""
+    """Mark the H×W pixels that differ between the images, or all of them if hardly any do."""
     spread = (images.amax(0) - images.amin(0)).amax(0)
     mask = without_gaps(spread > _CONSTANT * spread.max())
     return mask if mask.any(0).sum() >= 4 <= mask.any(1).sum() else torch.ones_like(mask)

@@ -15,7 +15,7 @@ _QUESTIONS: dict[type, str] = {Link: LINK, Infer: INFER}
 
 
 def matches_of(group: MatchGroup, plan: Plan) -> Iterator[Match]:
-    """If nothing was sent, one failed match stands for all, and names what failed as its attack."""
+    """If nothing was sent, one failed match names the model or the defense as the cause."""
     planned_group, errors = plan.groups[group], plan.errors
     release: AnyStage = planned_group.release
     failed = Match(

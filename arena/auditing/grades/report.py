@@ -132,7 +132,7 @@ def _evidence(page: Page, finding: Finding) -> dict[str, Any]:
         StageInputs(finding.resolved.splits, plan.cache),
     )
     assert isinstance(stage, Measure)
-    # As the attacker has them: aligning would lend them the originals' colours.
+    # The pictures are not aligned, since that would lend them the originals' colours.
     found = inputs.tensors(stage.attempt)["reconstructions"].cpu()
     shown = pictures(found, stage.attempt.release.victims(inputs).floats())
     most = 6 if found.shape[-1] > 96 else None

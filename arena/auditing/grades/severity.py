@@ -9,7 +9,7 @@ INCONCLUSIVE = "inconclusive"
 MSE_SHARE, SSIM_GAIN = 0.8, 0.2
 COARSE_ERROR, EXACT_ERROR, CONTROL_ERROR = 0.6, 0.02, 0.1
 RECOGNISABLE_DETAIL, EXACT_DETAIL = 0.4, 0.95
-# The odds of doing as well by luck: below the first is a finding, below the second a suspicion.
+# A result is a finding, or only a suspicion, if luck would do as well with less than these odds.
 FINDING, SUSPICION = 0.001, 0.02
 
 
@@ -30,13 +30,13 @@ def shows_leak(scores: Scores) -> bool:
 
 
 def detail_of(scores: Scores) -> float:
-    """0 is what the mean image shows of the outlines, which for faces is much, and 1 is all."""
+    """Rescale the detail so that the mean image scores 0, since it shows much of a face."""
     known = max(0.0, scores["baseline_detail"])
     return float(max(0.0, scores["detail"] - known) / max(1 - known, 1e-6))
 
 
 def error_of(scores: Scores) -> float:
-    """The aligned error, as a share of that of the better guess that had nothing to go on."""
+    """Divide the aligned error by that of the better of the two blind guesses."""
     guessed = min(scores["baseline_unexplained"], scores["stranger_unexplained"])
     return float(scores["unexplained"] / guessed)
 

@@ -1,4 +1,4 @@
-"""Which images measure an audited classifier's accuracy, and which output stands for each class."""
+"""Measuring an audited classifier's accuracy: on which images, and with which output per class."""
 
 import re
 from dataclasses import replace
@@ -8,29 +8,29 @@ from torch import Tensor
 
 from arena.api.images import Images
 from arena.auditing.model.cuts import Cut
+from arena.auditing.model.probing import probed
 from arena.data.collection import UNLABELLED, Collection
-from arena.data.splits import Splits
+from arena.data.pixels import with_channels
+from arena.data.splits import Splits, image_hashes
 from arena.notices import examples
-from arena.seeding import stream
+from arena.seeding import generator
 from arena.training.deployment import in_batches
 
-_CHOOSING_IMAGES = 128
+_CHOOSING_IMAGES, _MOST_TESTED = 128, 512
 
 
 def known_classes(read: Collection) -> list[int]:
-    """The classes of the training part. A test part may add one of images that have no label."""
+    """List the classes of the training part, since a test part may add an unlabelled one."""
     trained = read.images.labels if read.held_out.all() else read.images.labels[~read.held_out]
     return [label for label in trained.unique().tolist() if read.class_names[label] != UNLABELLED]
 
 
-@torch.no_grad()
 def with_answers(cut: Cut, splits: list[Splits], read: Collection) -> tuple[Cut, list[Splits]]:
-    """Label the `test` role with the model's own outputs, or drop it if the model has others."""
+    """Add a `test` role whose labels are the model's outputs, if it has one for each class."""
     known, names = known_classes(read), read.class_names
 
     def scores(x: Tensor) -> Tensor:
-        with stream("audit probe"):
-            return in_batches(cut.halves, x.to(cut.probe.device)).cpu()
+        return probed(in_batches, cut.halves, x.to(cut.probe.device)).cpu()
 
     def answered(images: Images, order: list[int]) -> Images:
         outputs = torch.full((len(names),), -1)
@@ -44,8 +44,7 @@ def with_answers(cut: Cut, splits: list[Splits], read: Collection) -> tuple[Cut,
 
     classifies = cut.reading is not None and cut.reading.kind == "top class"
     if not (classifies and 1 < len(known) == scores(cut.probe).shape[1]):
-        roles = ("private", "auxiliary")
-        return cut, [replace(one, roles={role: one[role] for role in roles}) for one in splits]
+        return cut, splits
     notes, order = list(cut.notes), known
     by_number = sorted(known, key=lambda label: _with_padded_numbers(names[label]))
     if known == sorted(known, key=names.__getitem__) != by_number:
@@ -55,13 +54,25 @@ def with_answers(cut: Cut, splits: list[Splits], read: Collection) -> tuple[Cut,
             f"Accuracy takes the classes in {kind}: {examples([names[i] for i in order])}. "
             "The other order fits the model's outputs no better"
         )
-    if splits[0].has("test"):
-        notes.append(f"Accuracy is measured on {len(splits[0]['test']):,} images of the test part")
-    tests = [answered(one["test" if one.has("test") else "private"], order) for one in splits]
+    if tested := _test_part(read, cut.probe.shape[1]):
+        notes.append(f"Accuracy is measured on {len(tested):,} images of the test part")
     return replace(cut, notes=notes), [
-        replace(one, roles=one.roles | {"test": test})
-        for one, test in zip(splits, tests, strict=True)
+        replace(one, roles=one.roles | {"test": answered(tested or one["private"], order)})
+        for one in splits
     ]
+
+
+def _test_part(read: Collection, channels: int) -> Images | None:
+    """Sample the test images that have a known class and are no copies of training images."""
+    if not read.held_out.any():
+        return None
+    hashes = image_hashes(read.images)
+    trained = {one for one, held in zip(hashes, read.held_out.tolist(), strict=True) if not held}
+    known = torch.isin(read.images.labels, torch.tensor(known_classes(read)))
+    index = (known & torch.tensor([one not in trained for one in hashes])).nonzero()[:, 0]
+    order = torch.randperm(len(index), generator=generator("test"))
+    some = read.images[index[order[:_MOST_TESTED]]]
+    return replace(some, pixels=with_channels(some.pixels, channels))
 
 
 def _with_padded_numbers(name: str) -> str:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from arena.api.images import Images
 from arena.auditing.grades.likeness import box_around, without_gaps
 from arena.auditing.images.sight import extremes, responding
 from arena.auditing.model.cuts import Cut
-from arena.auditing.model.memo import Function
+from arena.auditing.model.probing import Function
 from arena.auditing.model.subject import tensor_hash
 from arena.data.splits import Splits
 from arena.hashing import digest
@@ -23,31 +23,10 @@ _DRAWS, _LEAST_SIDE = 4, 4
 _LEAST_GAIN = 4
 
 
-@dataclass(frozen=True)
-class Frame:
-    """It turns whole images into those that are attacked and scored, and back."""
-
-    seen: Tensor
-    rows: slice
-    columns: slice
-    black: int
-    gain: int
-
-    def shown(self, pixels: Tensor) -> Tensor:
-        stretched = (pixels - self.black) * self.gain
-        return (stretched * self.seen.to(pixels.device))[..., self.rows, self.columns].contiguous()
-
-    def whole(self, x: Tensor) -> Tensor:
-        height, width = self.seen.shape
-        across = self.columns.start, width - self.columns.stop
-        down = self.rows.start, height - self.rows.stop
-        return F.pad(x, (*across, *down), "replicate") / self.gain + self.black / 255
-
-
 def framed(
     cut: Cut, splits: list[Splits], entrance: Function, sample: Tensor
 ) -> tuple[Cut, list[Splits]]:
-    """The cut and its images, less what it never sees, and with faint contrast stretched."""
+    """Crop the images to what the cut sees, and stretch their contrast if it is faint."""
     live = responding(entrance, extremes(sample))
     seen = _seen(cut, live, sample)
     if live.all() and not seen.all():
@@ -63,16 +42,20 @@ def framed(
         notes.append(f"The images are faint, and are graded at {gain} times their contrast")
     elif seen.all():
         return cut, splits
-    frame = Frame(seen, *_covered(seen, live), *((black, gain) if gain >= _LEAST_GAIN else (0, 1)))
+    else:
+        black, gain = 0, 1
+    rows, columns = _covered(seen, live)
+    margins = columns.start, seen.shape[1] - columns.stop, rows.start, seen.shape[0] - rows.stop
 
     def shown(images: Images) -> Images:
-        return replace(images, pixels=frame.shown(images.pixels))
+        stretched = (images.pixels - black) * gain * seen.to(images.pixels.device)
+        return replace(images, pixels=stretched[..., rows, columns].contiguous())
 
     inner = replace(
         cut,
-        client=lambda x: cut.client(frame.whole(x)),
+        client=lambda x: cut.client(F.pad(x, margins, "replicate") / gain + black / 255),
         probe=shown(splits[0]["auxiliary"][: len(cut.probe)]).floats().to(cut.probe.device),
-        model_hash=digest(cut.fingerprint, tensor_hash(seen.float()), frame.black, frame.gain),
+        model_hash=digest(cut.fingerprint, tensor_hash(seen.float()), black, gain),
         notes=notes,
     )
     return inner, [replace(s, roles={n: shown(x) for n, x in s.roles.items()}) for s in splits]
@@ -80,7 +63,7 @@ def framed(
 
 @torch.no_grad()
 def _seen(cut: Cut, live: Tensor, sample: Tensor) -> Tensor:
-    """The H×W pixels that reach the cut. Changing all the others leaves every message as it was."""
+    """Find the H×W pixels that reach the cut. Changing the others leaves every message the same."""
     noise = torch.rand(cut.probe[:2].shape, generator=generator("audit frame")).to(cut.probe)
 
     def suffices(seen: Tensor, x: Tensor, others: Tensor, draw: int = 0) -> bool:
@@ -101,7 +84,7 @@ def _seen(cut: Cut, live: Tensor, sample: Tensor) -> Tensor:
     whole = torch.ones_like(x[0, 0], dtype=torch.bool)
 
     def margin(lines: Tensor) -> Tensor:
-        """It needs no gradient: a bisection finds how many lines from one edge go unnoticed."""
+        """Bisect for the number of lines at one edge that the cut ignores."""
 
         def is_noticed(count: int) -> bool:
             return not suffices(lines >= count, x, (x + 0.5) % 1)
@@ -123,7 +106,7 @@ def _seen(cut: Cut, live: Tensor, sample: Tensor) -> Tensor:
 
 
 def _masks(cut: Cut, live: Tensor, x: Tensor, box: Tensor) -> Iterator[Tensor]:
-    """Guesses at a mask of any shape, from what enters the first layer and from the gradient."""
+    """Guess a mask of any shape, from the first layer's input and from the gradient."""
     for rows, columns in (box_around(torch.ones_like(box)), _covered(box, live)):
         guess = torch.zeros_like(box)
         size = guess[rows, columns].shape
@@ -139,7 +122,7 @@ def _masks(cut: Cut, live: Tensor, x: Tensor, box: Tensor) -> Iterator[Tensor]:
 
 @torch.no_grad()
 def _without_fringe(seen: Tensor, entrance: Function, sample: Tensor) -> Tensor:
-    """A resize blends in a little of the lines beyond a crop, and those would skew its map."""
+    """Drop the lines beyond a crop that a resize blends in, since they would skew the map."""
 
     def weight(axis: int, line: int) -> float:
         pair = torch.full_like(sample[:2], 0.5)
@@ -160,7 +143,7 @@ def _without_fringe(seen: Tensor, entrance: Function, sample: Tensor) -> Tensor:
 
 
 def _covered(seen: Tensor, live: Tensor) -> tuple[slice, slice]:
-    """The part of the image that a map covers, if its `live` places are the `seen` pixels.
+    """Find the part of the image that a map covers, if its `live` places are the `seen` pixels.
 
     Attacks take a map to cover the whole image, so a margin that is only masked has to stay.
     """

@@ -1,20 +1,16 @@
-"""What enters the model's first layer, and refusing an audit in which that is next to nothing.
+"""Refusing an audit in which the model's first layer gets next to nothing to see.
 
 A slip in scale or contrast blinds the model, and the attacks would then find it harmless.
 """
 
-from contextlib import ExitStack, suppress
-from typing import Any
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from arena.auditing.grades.likeness import varying
 from arena.auditing.model.cuts import Cut
-from arena.auditing.model.memo import Function
-from arena.auditing.model.subject import Subject
+from arena.auditing.model.probing import Function, probed
 from arena.errors import InputError
-from arena.seeding import generator, stream
+from arena.seeding import generator
 from arena.training.deployment import in_batches
 
 # These are standard deviations. Photographs in [0, 1] have about 0.25 over the whole set.
@@ -22,66 +18,38 @@ _FAINT_SET, _FLAT_IMAGE, _LARGE = 0.03, 0.004, 10
 _UNCLIPPED = 0.03
 
 
-class _Entered(BaseException):
-    """It ends the forward pass, and carries the layer's inputs."""
-
-
-@torch.no_grad()
-def entering(subject: Subject, x: Tensor) -> Tensor:
-    """The images as the first layer with weights gets them, since a model may scale or crop too."""
-
-    def stop(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
-        raise _Entered(*inputs[:1])
-
-    found: list[Any] = [subject.preprocess(x.clone()), x]
-    with ExitStack() as hooks, suppress(Exception):  # A model may refuse a blank image.
-        for layer in subject.layers.values():
-            if list(layer.parameters(recurse=False)):
-                hooks.enter_context(layer.register_forward_pre_hook(stop))
-        try:
-            subject.model(found[0].clone())
-        except _Entered as entered:
-            found[:0] = entered.args
-    pictures = (z for z in found if isinstance(z, Tensor) and z.ndim == 4 and len(z) == len(x))
-    return next((z.real.float() for z in pictures if min(z.shape[2:]) >= 4), x)
-
-
 def extremes(like: Tensor) -> Tensor:
-    """Two images of noise, a dark one and a bright one. Any pixel that is used tells them apart."""
+    """Make two noisy images, a dark one and a bright one. They differ in every pixel."""
     noise = torch.rand(4, *like.shape[1:], generator=generator("audit sight")).to(like)
     return torch.cat([noise[:2], noise[2:3] / 1000, 1 - noise[3:] / 1000])
 
 
-@torch.no_grad()
 def responding(function: Function, images: Tensor) -> Tensor:
-    """The H×W places of its output that differ between the images. A vector has one place."""
-    with stream("audit probe"):
-        z = function(images)
+    """Mark the H×W places of the output that differ between the images. A vector has one place."""
+    z = probed(function, images)
     differs = (z != z[:1]).any(0)
     return differs.any(0) if z.ndim == 4 else differs.any().view(1, 1)
 
 
-@torch.no_grad()
 def require_sight(cut: Cut, entrance: Function, sample: Tensor) -> None:
-    with stream("audit probe"):
-        entered = in_batches(entrance, sample)
-        used = responding(entrance, extremes(sample))
-        given = sample[..., varying(sample)]
-        got = entered[..., used & varying(entered) if used.any() else ~used]
-        if _unclipped(entered[..., used]) < _UNCLIPPED * _unclipped(sample.flatten(2)):
-            fault = "The preprocessing saturates: it gives nearly all of an image one value"
-        elif got.std() > _LARGE and _saturates(cut, sample):
-            fault = f"The preprocessing gives values so large that {cut.name} saturates"
-        elif not _is_faint(got) or _is_lively(in_batches(cut.client, sample)):
-            return
-        elif _is_faint(given):
-            raise InputError(
-                "The images leave the model next to nothing to see: they are dark or have almost "
-                f"no contrast ({_described(given)}, where white is 1). Stretch them to run from "
-                "black to white, after clipping any hot pixels of 16-bit images"
-            )
-        else:
-            fault = "The preprocessing, or the model's own scaling, takes the contrast away"
+    entered = probed(in_batches, entrance, sample)
+    used = responding(entrance, extremes(sample))
+    given = sample[..., varying(sample)]
+    got = entered[..., used & varying(entered) if used.any() else ~used]
+    if _unclipped(entered[..., used]) < _UNCLIPPED * _unclipped(sample.flatten(2)):
+        fault = "The preprocessing saturates: it gives nearly all of an image one value"
+    elif got.std() > _LARGE and _saturates(cut, sample):
+        fault = f"The preprocessing gives values so large that {cut.name} saturates"
+    elif not _is_faint(got) or _is_lively(probed(in_batches, cut.client, sample)):
+        return
+    elif _is_faint(given):
+        raise InputError(
+            "The images leave the model next to nothing to see: they are dark or have almost "
+            f"no contrast ({_described(given)}, where white is 1). Stretch them to run from "
+            "black to white, after clipping any hot pixels of 16-bit images"
+        )
+    else:
+        fault = "The preprocessing, or the model's own scaling, takes the contrast away"
     raise InputError(
         f"{fault}, which leaves the model next to nothing to see (its first layer gets "
         f"{_described(got)}). preprocess is given images in [0, 1], so do not divide by 255 again, "
@@ -103,17 +71,17 @@ def _is_faint(values: Tensor) -> bool:
 
 
 def _unclipped(values: Tensor) -> float:
-    """The share of a typical image's values that differ from the median of their channel."""
+    """Measure the share of a typical image's values that differ from their channel's median."""
     if not values.numel():
         return 0.0
     return float((values != values.median(2, keepdim=True).values).float().mean((1, 2)).median())
 
 
 def _saturates(cut: Cut, sample: Tensor) -> bool:
-    """Whether nearly all that is sent is at its two limits, which a fainter image would mend."""
+    """Tell whether nearly all that is sent sits at two limits, unlike for a fainter image."""
 
     def is_stuck(x: Tensor) -> bool:
-        z = in_batches(cut.client, x).real
+        z = probed(in_batches, cut.client, x).real
         shares = (z - z.min()) / (z.max() - z.min())
         low, high = (shares < 0.01).float().mean(), (shares > 0.99).float().mean()
         return bool(low + high > 0.8 and high > 0.1)

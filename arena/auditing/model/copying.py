@@ -15,14 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from arena.auditing.model.probing import Stop
 from arena.errors import InputError, explain
 
 _DEEPEST = 8
-_ORIGINALS: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
 
 
 class _Intercepting(TorchFunctionMode):
-    """Hands every call of a torch function to `handler`, which makes the call."""
+    """This mode hands every call of a torch function to `handler`, which makes the call."""
 
     def __init__(self, handler: Callable[..., Any]) -> None:
         self.handler = handler
@@ -57,7 +57,6 @@ def private_copy(model: nn.Module) -> nn.Module:
         raise InputError(
             f"Cannot copy the model, to leave yours as it is: {explain(error)}"
         ) from error
-    _ORIGINALS[twin] = model
     return twin
 
 
@@ -105,7 +104,7 @@ class _Rebinder:
         return self.rebound(value) if isinstance(value, FunctionType | weakref.ref) else value
 
     def rebound(self, value: Any) -> Any:
-        """The value as the copy must see it. One that leads to no model stays shared."""
+        """Return the value as the copy must see it. A value that leads to no model stays shared."""
         if _is_compiled(value):  # Hooks do not work in compiled code, so the copy runs eagerly.
             return self.rebound(value._torchdynamo_orig_callable)
         if id(value) in self.memo or not self._leads_to_model(value):
@@ -159,7 +158,7 @@ def _referents(value: Any) -> list[Any]:
 
 
 def _globals_of(function: FunctionType) -> dict[str, Any]:
-    """The globals that it names. Those of torch and of Python itself are never the user's."""
+    """Return the globals that a function names, unless it belongs to torch or to Python."""
 
     def names(code: CodeType) -> Iterator[str]:
         yield from code.co_names
@@ -171,21 +170,16 @@ def _globals_of(function: FunctionType) -> dict[str, Any]:
     return {name: scope[name] for name in names(function.__code__) if name in scope}
 
 
-class _Shared(BaseException):
-    """The copy reached the original. The model's own handlers must not swallow this."""
-
-
 @contextmanager
-def original_guarded(twin: nn.Module) -> Iterator[None]:
-    """Refuse a copy that still runs a part of its original, before that part can change."""
-    model = _ORIGINALS.get(twin, nn.Module())
+def guarded(model: nn.Module) -> Iterator[None]:
+    """Refuse any use of this model, so that a copy that still reaches it cannot change it."""
     named = [*model.named_modules(), *model.named_parameters(), *model.named_buffers()]
     names = {id(part): name or "forward" for name, part in named}
 
     def check(*used: Any) -> None:
         for part in used:
             if id(part) in names:
-                raise _Shared(names[id(part)])
+                raise Stop(names[id(part)])
 
     def checking(function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         check(*args, *kwargs.values())
@@ -195,7 +189,7 @@ def original_guarded(twin: nn.Module) -> Iterator[None]:
     try:
         with hook, _Intercepting(checking), warnings.catch_warnings(action="ignore"):
             yield
-    except _Shared as shared:
+    except Stop as shared:
         raise InputError(
             f"Cannot copy the model, to leave yours as it is: the copy still uses your model's "
             f"{shared}, through a global, a class or an object that cannot be copied. Reach it "
@@ -204,7 +198,7 @@ def original_guarded(twin: nn.Module) -> Iterator[None]:
 
 
 def unwrapped(model: nn.Module) -> tuple[nn.Module, str]:
-    """The model inside torch.compile and DataParallel, and the prefix that they give its layers."""
+    """Undo torch.compile and DataParallel, and return the prefix that they give the layers."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         name = "module"
     elif isinstance(getattr(model, "_orig_mod", None), nn.Module):

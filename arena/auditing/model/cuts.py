@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from arena.api.model import Model, SplitModel
-from arena.auditing.model.layouts import Layout, Stack, find_layout, find_stack
-from arena.auditing.model.memo import Function
+from arena.auditing.model.layouts import find_layout, find_stack
+from arena.auditing.model.memo import remembering
 from arena.auditing.model.message import Message, dotted
 from arena.auditing.model.outputs import as_floats, within
+from arena.auditing.model.probing import Function, probed
 from arena.auditing.model.subject import Subject, tensor_hash
 from arena.auditing.model.utility import Clues, Reading, kind_named
 from arena.errors import InputError, explain, require, unknown
@@ -30,7 +31,7 @@ class Half(nn.Module):
         self.function = function
 
     def forward(self, x: Tensor) -> Tensor:
-        # Alone in its batch, an image would lose its axis to a model's squeeze().
+        # A single image is doubled, since a model's squeeze() would drop a batch axis of one.
         return self.function(torch.cat([x, x]))[:1] if len(x) == 1 else self.function(x)
 
 
@@ -39,15 +40,15 @@ class Cut(Model):
     name: str
     client: Function
     server: Function
-    """From what is sent to the output that `reading` names."""
+    """The server maps what is sent to the output that `reading` names."""
     probe: Tensor
     model_hash: str
     reading: Reading | None = None
     notes: Sequence[str] = ()
     doubts: tuple[str, ...] = ()
-    """Why the attacks may find less than what is sent gives away."""
+    """These say why the attacks may find less than the cut gives away."""
     shapes: Sequence[torch.Size] = ()
-    """Those of the tensors that are sent, for one image."""
+    """Each tensor that is sent has one of these shapes, for one image."""
 
     def blocks(self, channels: int) -> Sequence[nn.Module]:
         return [Half(self.client), Half(self.server)]
@@ -60,13 +61,11 @@ class Cut(Model):
         return SplitModel(self, 1, tuple(self.probe.shape[1:]), 0, self.probe.device)
 
     @cached_property
-    @torch.no_grad()
     def sample(self) -> Tensor:
-        with stream("audit probe"):
-            return self.client(self.probe)
+        return probed(self.client, self.probe)
 
     @cached_property
-    def layout(self) -> Layout | Stack | None:
+    def layout(self) -> Function | None:
         if len(self.shapes) > 1 and not self.sample.is_complex():
             return find_stack(self.client, self.probe[:2], self.shapes)
         return find_layout(self.client, self.probe[:2])
@@ -121,7 +120,7 @@ def cut_at(
 
 
 def _served(subject: Subject, layer: nn.Module, clues: Clues) -> dict[str, bool] | str:
-    """Which outputs the layer serves, or why its output is not all that the rest needs."""
+    """Say which outputs the layer alone decides, or why the model cannot be cut there."""
     if subject.calls[layer] != 1:
         return f"it runs {subject.calls[layer]} times in a forward pass"
     try:
@@ -180,9 +179,8 @@ def _at_layer(subject: Subject, name: str, served: dict[str, bool], clues: Clues
         outputs = subject.continue_from(layer, partial(message.in_place_of, z), filler)
         return as_floats(subject.by_image(outputs)[reading.name]).reshape(len(z), -1)
 
-    with torch.no_grad(), stream("audit probe"):
-        remembering = subject.memo.around(server, message(subject.probe))
-    return _cut(subject, name, name, message, remembering, reading, notes)
+    remembered = remembering(server, probed(message, subject.probe), subject.memo)
+    return _cut(subject, name, name, message, remembered, reading, notes)
 
 
 def _at_output(subject: Subject, name: str, clues: Clues) -> Cut:
@@ -210,12 +208,12 @@ def _cut(
 ) -> Cut:
     """Notes and doubts name the message's tensors as members of `source`."""
 
-    def client(x: Tensor) -> Tensor:  # Copies of a client share a function, and so the model.
+    def client(x: Tensor) -> Tensor:  # deepcopy shares a function, but would copy a Message.
         return message(x)
 
     return Cut(
         name,
-        subject.memo.around(client, subject.probe),
+        remembering(client, subject.probe, subject.memo),
         server,
         subject.probe,
         subject.fingerprint,

@@ -5,15 +5,14 @@ changed in turn, and the grid is chosen that best explains which values respond.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from arena.seeding import stream
+from arena.auditing.model.probing import Function, disturbed, probed
 from arena.toolkit import as_map
 
 _BANDS, _MOST_EXTRA_TOKENS = 8, 16
@@ -27,11 +26,11 @@ class Layout:
     channels_first: bool
     grid: tuple[int, int]
     leading: int = 0
-    """Tokens before the grid's, such as a class token. Any others come after them."""
+    """This many tokens, such as a class token, precede the grid. Any other extras follow it."""
     by_columns: bool = False
 
     def tokens(self, z: Tensor) -> Tensor:
-        """As N×C×T."""
+        """Reshape the message to N×C×T."""
         if self.channels_first:
             return z.reshape(len(z), self.channels, -1)
         return z.reshape(len(z), -1, self.channels).mT
@@ -42,39 +41,13 @@ class Layout:
         return maps.mT if self.by_columns else maps
 
     def __call__(self, z: Tensor) -> Tensor:
-        """As a map. Extra tokens describe the whole image, so every position gets their mean."""
+        """Make a map. Extra tokens describe the whole image, so every position gets their mean."""
         tokens = self.tokens(z)
         maps, end = self.patches(tokens), self.leading + math.prod(self.grid)
         extra = torch.cat([tokens[..., : self.leading], tokens[..., end:]], 2)
         if extra.shape[2]:
             maps = torch.cat([maps, extra.mean(2)[..., None, None].expand_as(maps)], 1)
         return maps.contiguous()
-
-
-@dataclass(frozen=True)
-class Stack:
-    """It lays a row of several tensors out as one map, and loses none of their values."""
-
-    shapes: Sequence[Sequence[int]]
-    layouts: Sequence[Layout | None]
-
-    def maps(self, z: Tensor) -> Iterator[Tensor]:
-        rows = z.split([math.prod(shape) for shape in self.shapes], 1)
-        for row, shape, layout in zip(rows, self.shapes, self.layouts, strict=True):
-            yield (layout or as_map)(row.reshape(len(z), *shape))
-
-    def __call__(self, z: Tensor) -> Tensor:
-        """The finest grid is taken on which the coarse maps, repeated, do not grow too large."""
-        maps = list(self.maps(z))
-        placed = [one.shape[1:] for one in maps if one.shape[2:].numel() > 1]
-        grids = sorted({shape[1:] for shape in placed}, key=math.prod)
-        small = [
-            grid
-            for grid in grids
-            if sum(max(one.numel(), one[0] * math.prod(grid)) for one in placed)
-            <= _MOST_GROWTH * z.shape[1]
-        ]
-        return torch.cat([_on_grid(one, (small or grids)[-1]) for one in maps], 1)
 
 
 def _on_grid(maps: Tensor, grid: Sequence[int]) -> Tensor:
@@ -87,37 +60,45 @@ def _on_grid(maps: Tensor, grid: Sequence[int]) -> Tensor:
     return F.unfold(fine, (rows, columns), stride=(rows, columns)).reshape(len(maps), -1, *grid)
 
 
-@torch.no_grad()
-def find_stack(
-    client: Callable[[Tensor], Tensor], images: Tensor, shapes: Sequence[Sequence[int]]
-) -> Stack | None:
-    """None where no part of the row has positions."""
-    sizes = [math.prod(shape) for shape in shapes]
+def find_stack(client: Function, images: Tensor, shapes: Sequence[torch.Size]) -> Function | None:
+    """Lay a row of several tensors out as one map. Return None if none of them has positions."""
+    sizes = [shape.numel() for shape in shapes]
 
-    def part(number: int, x: Tensor) -> Tensor:
-        return torch.split(client(x), sizes, 1)[number].reshape(len(x), *shapes[number] or [1])
+    def part(z: Tensor, number: int) -> Tensor:
+        return torch.split(z, sizes, 1)[number].reshape(len(z), *shapes[number] or [1])
 
-    stack = Stack(shapes, [find_layout(partial(part, n), images) for n in range(len(shapes))])
-    placed = any(one.shape[2:].numel() > 1 for one in stack.maps(torch.zeros(1, sum(sizes))))
-    return stack if placed else None
+    def layout_of(number: int) -> Function:
+        return find_layout(lambda x: part(client(x), number), images) or as_map
+
+    layouts = [layout_of(number) for number in range(len(shapes))]
+
+    def maps(z: Tensor) -> list[Tensor]:
+        return [layout(part(z, number)) for number, layout in enumerate(layouts)]
+
+    placed = [one.shape[1:] for one in maps(torch.zeros(1, sum(sizes))) if one[0, 0].numel() > 1]
+    if not placed:
+        return None
+    grids = sorted({shape[1:] for shape in placed}, key=math.prod)
+    # The finest grid wins, unless the coarse maps would grow too large when they are repeated.
+    small = [
+        grid
+        for grid in grids
+        if sum(max(one.numel(), one[0] * math.prod(grid)) for one in placed)
+        <= _MOST_GROWTH * sum(sizes)
+    ]
+    return lambda z: torch.cat([_on_grid(one, (small or grids)[-1]) for one in maps(z)], 1)
 
 
-@torch.no_grad()
-def find_layout(client: Callable[[Tensor], Tensor], images: Tensor) -> Layout | None:
-    """None where attacks read the cut rightly as it is, or where it has no positions."""
-
-    def send(x: Tensor) -> Tensor:
-        with stream("audit probe"):
-            return client(x)
-
-    plain = send(images)
+def find_layout(client: Function, images: Tensor) -> Layout | None:
+    """Return None if attacks read the cut rightly as it is, or if it has no positions."""
+    plain = probed(client, images)
     shape, aspect = plain.shape[1:], images.shape[2] / images.shape[3]
     assumed = _assumed(shape)
     candidates = [one for one in _candidates(shape, aspect) if one != assumed]
     # A map with the image's proportions is in doubt only if its other axes have them too.
     if not candidates or (len(shape) == 3 and _skew(shape[:2], aspect) > _skew(shape[1:], aspect)):
         return None
-    places = torch.stack([_places(send, images, plain, axis) for axis in (2, 3)])
+    places = torch.stack([_places(client, images, plain, axis) for axis in (2, 3)])
     sums = {
         (one.channels, one.channels_first): one for one in [*candidates, *filter(None, [assumed])]
     }
@@ -139,15 +120,13 @@ def find_layout(client: Callable[[Tensor], Tensor], images: Tensor) -> Layout | 
     return None
 
 
-def _places(send: Callable[[Tensor], Tensor], images: Tensor, plain: Tensor, axis: int) -> Tensor:
-    """Where along one side of the image each value responds, around the mean of all."""
+def _places(client: Function, images: Tensor, plain: Tensor, axis: int) -> Tensor:
+    """Locate each value's response along one side of the image, relative to the mean place."""
     bands = torch.arange(images.shape[axis]).tensor_split(min(_BANDS, images.shape[axis]))
     moment = total = torch.zeros_like(plain[0].real)
-    for band in bands:
-        changed = images.clone()
-        part = changed.narrow(axis, int(band[0]), len(band))
-        part.copy_((part + 0.5) % 1)
-        response = (send(changed) - plain).abs().square().sum(0).nan_to_num(0, 0, 0)
+    for number, band in enumerate(bands):
+        sent = probed(client, disturbed(images, axis, number, len(bands)))
+        response = (sent - plain).abs().square().sum(0).nan_to_num(0, 0, 0)
         place = (float(band.float().mean()) + 0.5) / images.shape[axis] - 0.5
         moment, total = moment + place * response, total + response
     places = moment / total.clamp_min(1e-30)
@@ -159,7 +138,7 @@ def _skew(grid: Sequence[int], aspect: float) -> float:
 
 
 def _assumed(shape: Sequence[int]) -> Layout | None:
-    """What `arena.toolkit.as_map` makes of it."""
+    """Return the layout that `arena.toolkit.as_map` assumes for this shape."""
     if len(shape) == 3:
         return Layout(shape[0], True, (shape[1], shape[2]))
     if len(shape) == 2:
@@ -174,14 +153,12 @@ def _candidates(shape: Sequence[int], aspect: float) -> Iterator[Layout]:
         yield Layout(shape[2], False, (shape[0], shape[1]))
         return
     if len(shape) == 2:
-        widths, most_extra, most_skew = (
-            [(shape[1], False), (shape[0], True)],
-            _MOST_EXTRA_TOKENS,
-            9.0,
-        )
+        widths = [(shape[1], False), (shape[0], True)]
+        most_extra, most_skew = _MOST_EXTRA_TOKENS, 9.0
     else:
         divisors = [count for count in range(1, min(size // 4, 4096) + 1) if size % count == 0]
-        widths, most_extra, most_skew = [(n, f) for n in divisors for f in (True, False)], 1, 0.3
+        widths = [(count, first) for count in divisors for first in (True, False)]
+        most_extra, most_skew = 1, 0.3
     for channels, first in widths:
         count = size // channels
         for height in range(1, min(count, 1024) + 1):

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from arena.api.images import Images
-from arena.auditing.model.copying import original_guarded, private_copy, unwrapped
+from arena.auditing.model.copying import guarded, private_copy
 from arena.auditing.model.preprocessing import batch_function
+from arena.auditing.model.probing import probed
 from arena.auditing.model.subject import Subject
 from arena.auditing.model.weights import load_weights, weights_for
 from arena.data.pixels import with_channels
@@ -24,7 +25,7 @@ PROBE_IMAGES = 8
 
 
 def function_named(reference: str) -> Any:
-    """`MODULE:FUNCTION`, where the module is importable from the current folder or is a file."""
+    """Find `MODULE:FUNCTION`. The module is a file, or can be imported from the current folder."""
     location, _, name = reference.rpartition(":")
     require(
         bool(location and name), f"Write MODULE:FUNCTION, as in my_model:build, not {reference!r}"
@@ -43,7 +44,7 @@ def function_named(reference: str) -> Any:
 
 
 def model_named(name: str, weights: str | Path | None) -> tuple[Any, Any]:
-    """The model, and the preprocessing that comes with it, if any."""
+    """Build the model, and return it with the preprocessing that comes with it, if any."""
     if name.startswith(PRETRAINED_PREFIX) and ":" not in name:
         try:
             network, preprocess = whole_network(name, download=weights is None)
@@ -70,20 +71,21 @@ def _fit_head(network: Any, weights: Path) -> None:
             network.reset_classifier(classes)
 
 
-def frozen_copy(
-    model: nn.Module, weights: str | Path | None, device: torch.device
-) -> tuple[nn.Module, str]:
-    """The user's own model keeps its mode, device and gradients."""
-    inner, prefix = unwrapped(model)
-    inner = private_copy(inner)
+def frozen_copy(model: nn.Module, weights: str | Path | None, device: torch.device) -> nn.Module:
+    """The audit runs on a copy, so the user's model keeps its mode, device and gradients."""
+    twin = private_copy(model)
     if weights is not None:
-        load_weights(inner, Path(weights).expanduser())
-    inner.to(device).float().eval()
-    return inner, prefix
+        load_weights(twin, Path(weights).expanduser())
+    twin.to(device).float().eval()
+    return twin
 
 
 def subject_of(
-    model: nn.Module, preprocess: Callable[..., Any], images: Images, device: torch.device
+    model: nn.Module,
+    original: nn.Module,
+    preprocess: Callable[..., Any],
+    images: Images,
+    device: torch.device,
 ) -> Subject:
     """Grey images are also offered as RGB, which is what most models want."""
     failures = []
@@ -91,10 +93,9 @@ def subject_of(
         probe = with_channels(images.pixels[:PROBE_IMAGES], channels).to(device) / 255
         try:
             function = batch_function(preprocess, probe)
-            with stream("audit probe"), torch.no_grad():
-                given = function(probe[:2].clone())
-                with original_guarded(model):
-                    model(given)
+            given = probed(function, probe[:2].clone())
+            with guarded(original):
+                probed(model, given)
             subject = Subject(model, function, probe)
         except InputError:
             raise

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from arena.auditing.model.orders import find_orders, is_shuffled
 from arena.auditing.model.outputs import Outputs, as_floats, image_axes
+from arena.auditing.model.probing import probed
 from arena.seeding import stream
 
 _FEW_VALUES = 10
-"""A loss or a list of top classes has no more, and holds no picture."""
+"""A tensor this small, such as a loss or a list of top classes, holds no picture."""
 
 
 class Message:
@@ -21,14 +22,12 @@ class Message:
     indices would otherwise pass for protection.
     """
 
-    @torch.no_grad()
     def __init__(
         self, send: Callable[[Tensor], Outputs], probe: Tensor, aspect: float | None = None
     ) -> None:
-        """`aspect` is given for a layer. Its channels go first, and its constants stay behind."""
+        """Only a layer has an `aspect`. Its channels go first, and its constants are dropped."""
         self.send, self.probe = send, probe
-        with stream("audit probe"):
-            whole, self.fewer = send(probe), send(probe[1:])
+        whole, self.fewer = probed(send, probe), probed(send, probe[1:])
         self.axes = {
             name: _axis_order(whole[name].shape, axis, aspect)
             for name, axis in image_axes(whole, self.fewer).items()
@@ -62,7 +61,7 @@ class Message:
         return {name: row.reshape(len(z), *shape) for (name, shape), row in pairs}
 
     def in_place_of(self, z: Tensor, own: Outputs) -> Outputs:
-        """The parts of `z` as the layer would give them, with the order that its `own` state."""
+        """Split `z` into the layer's tensors, with the tokens in the order that `own` states."""
         parts = self.parts(z)
         for name in self.orders.keys() & parts.keys():
             parts[name] = self.orders[name].shuffled(self._turned(own), parts[name])
@@ -71,7 +70,7 @@ class Message:
 
     @property
     def has_gaps(self) -> bool:
-        """Whether only some of the tokens are sent."""
+        """A message has gaps if only some of its tokens are sent."""
         return any(shape != self.found[name].shape[1:] for name, shape in self.shapes.items())
 
     def notes(self, cut: str) -> Iterator[str]:
@@ -83,7 +82,7 @@ class Message:
 
     @torch.no_grad()
     def doubts(self, cut: str) -> Iterator[str]:
-        """What is sent, but reaches the attacks in no form that they can read."""
+        """Name the tensors that are sent in a form that no attack can read."""
         with stream("audit probe", "again"):
             again = self._turned(self.send(self.probe))
         for name, part in self.found.items():

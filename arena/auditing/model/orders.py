@@ -6,7 +6,7 @@ changed in turn, and the reading is chosen under which the tokens of that half r
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from arena.auditing.model.outputs import Outputs, as_floats
-from arena.seeding import stream
+from arena.auditing.model.probing import disturbed, probed
 
 _MOST_EXTRA_TOKENS, _FEWEST_TOKENS, _WIDE = 8, 4, 16
 _LEAST_CORRELATION, _LEAST_DEVIATIONS = 0.5, 3.0
@@ -24,16 +24,16 @@ Kind = Literal["sources", "destinations", "kept", "dropped"]
 @dataclass(frozen=True)
 class Order:
     index: str
-    """The name of the tensor that states the order."""
+    """This names the tensor that states the order."""
     kind: Kind
     """In a masked autoencoder, `ids_shuffle` holds sources and `ids_restore` destinations."""
     axis: int
     leading: int
-    """Tokens that the index does not count, such as a class token."""
+    """The index does not count this many tokens at the start, such as a class token."""
     places: int
 
     def sources(self, found: Outputs, tokens: Tensor) -> Tensor:
-        """For each of the tokens, the place that it came from."""
+        """Return the place that each token came from."""
         index, count = _rows(found[self.index]).to(tokens.device), tokens.shape[self.axis]
         if self.kind != "sources":
             index = index.argsort(dim=1, descending=self.kind == "kept", stable=True)
@@ -61,25 +61,18 @@ def _rows(index: Tensor) -> Tensor:
     return rows[..., 0] if rows.ndim == 3 and (rows == rows[..., :1]).all() else rows.flatten(1)
 
 
-@torch.no_grad()
 def find_orders(
-    send: Callable[[Tensor], Outputs], images: Tensor, plain: Outputs, names: Mapping[str, object]
+    send: Callable[[Tensor], Outputs], images: Tensor, plain: Outputs, names: Iterable[str]
 ) -> dict[str, Order]:
-    """The order of each named tensor that has one. `plain` is what `send` gives for `images`."""
+    """Find the order of each named tensor that has one. `plain` is what `images` send."""
     aspect = images.shape[3] / images.shape[2]
     candidates = {name: list(_candidates(plain, name, aspect)) for name in names}
     if not any(candidates.values()):
         return {}
-    halves = []
-    for axis, half in itertools.product((2, 3), (0, 1)):
-        changed = images.clone()
-        part = changed.tensor_split(2, axis)[half]
-        part.copy_((part + 0.5) % 1)
-        with stream("audit probe"):
-            halves.append(send(changed))
+    halves = [probed(send, disturbed(images, axis, half, 2)) for axis in (2, 3) for half in (0, 1)]
 
     def fit(name: str, order: Order) -> float:
-        """How well a token's place, by rows or by columns, tells to which half it responds."""
+        """Measure how well a token's place predicts the half of the image that it responds to."""
         before, *after = (
             order.restored(one, as_floats(one[name]), math.nan).movedim(order.axis, 1)
             for one in (plain, *halves)
@@ -120,7 +113,7 @@ def _candidates(found: Outputs, name: str, aspect: float) -> Iterator[Order]:
 
 
 def _readings(rows: Tensor, count: int, aspect: float) -> Iterator[tuple[Kind, int, int]]:
-    """Each way in which the rows could place `count` tokens, as kind, leading tokens and places."""
+    """Yield each way to place `count` tokens by these rows, as kind, leading tokens and places."""
     length, largest = rows.shape[1], int(rows.max())
     if largest == 1 and (ones := rows.sum(1)).unique().numel() == 1 and ones[0] < length:
         yield "kept", count - int(ones[0]), length
@@ -137,7 +130,7 @@ def _readings(rows: Tensor, count: int, aspect: float) -> Iterator[tuple[Kind, i
 
 
 def is_shuffled(one: Tensor, other: Tensor) -> bool:
-    """Whether two draws for the same images hold the same tokens in different places."""
+    """Tell whether two draws for the same images hold the same tokens in different places."""
     if one.ndim != 3 or one.is_complex() or torch.equal(one, other):
         return False
     for a, b in ((one, other), (one.mT, other.mT)):

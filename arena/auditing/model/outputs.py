@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 Outputs = dict[str, Tensor]
-"""By their dotted keys or positions. A lone tensor has the empty name."""
+"""Tensors are named by their dotted keys or positions. A lone tensor has the empty name."""
 _DEEPEST = 6
 
 
@@ -52,7 +52,7 @@ def _holds_numbers(value: Any) -> bool:
 
 
 def with_tensors(value: Any, tensors: Outputs) -> Any:
-    """The same container, with each of the `tensors` in the place and the type of its namesake."""
+    """Copy the container, and put each of the `tensors` in the place that has its name."""
     if (z := tensors.get("")) is not None:
         if not isinstance(value, Tensor):
             array = with_tensors(tensors_in(value)[""], tensors).detach().cpu().numpy()
@@ -74,7 +74,7 @@ def with_tensors(value: Any, tensors: Outputs) -> Any:
 
 
 def within(tensors: Outputs, key: str) -> Outputs:
-    """The tensor of that name, or those under it. The empty key takes all."""
+    """Select the tensor of that name, or those under it. The empty key selects all."""
     return {n: x for n, x in tensors.items() if not key or f"{n}.".startswith(f"{key}.")}
 
 
@@ -85,7 +85,7 @@ def as_floats(tensor: Tensor) -> Tensor:
 
 
 def image_axes(whole: Outputs, with_one_fewer: Outputs) -> dict[str, int]:
-    """The axis that counts the images, in each tensor that has one, from two sizes of batch."""
+    """Find each tensor's axis of images, if it has one, by comparing two sizes of batch."""
     axes = {}
     for name, x in whole.items():
         if (fewer := with_one_fewer.get(name)) is not None and fewer.ndim == x.ndim:

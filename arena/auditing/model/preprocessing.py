@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from arena.auditing.model.copying import private_copy
-from arena.auditing.model.memo import Function
+from arena.auditing.model.probing import Function, probed
 from arena.seeding import stream
 
 _GREY, _STEP = 64 / 255, 128 / 255
@@ -19,7 +19,7 @@ _GREY, _STEP = 64 / 255, 128 / 255
 
 
 def batch_function(preprocess: Callable[..., Any], probe: Tensor) -> Function:
-    """It may be a function of a batch, a Hugging Face processor, or a transform of PIL images."""
+    """`preprocess` may take a batch or a PIL image, or be a Hugging Face processor."""
     if isinstance(preprocess, nn.Module):
         preprocess = private_copy(preprocess).to(probe.device).eval()
     processor = getattr(preprocess, "image_processor", preprocess)
@@ -77,8 +77,7 @@ def _with_gradient(function: Function) -> Function:
         """Resizing, cropping and normalising act on colours, rows and columns separately."""
 
         def response(mask: Tensor) -> Tensor:
-            with stream("audit probe"), torch.no_grad():
-                return function(_GREY + _STEP * mask.expand(len(mask), *shape)).float()
+            return probed(function, _GREY + _STEP * mask.expand(len(mask), *shape)).float()
 
         dark, bright = (response(torch.full((1, 1, 1, 1), on, device=device)) for on in (0.0, 1.0))
         row, column = dark.shape[2] // 2, dark.shape[3] // 2

@@ -12,25 +12,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from arena.auditing.model.memo import Memo
+from arena.auditing.model.memo import new_memo
 from arena.auditing.model.outputs import Outputs, as_floats, image_axes, tensors_in, with_tensors
+from arena.auditing.model.probing import Function, Stop, probed
 from arena.hashing import checksum, digest
 from arena.seeding import generator, stream
 
 _PROBES = 3
 
 
-class _Reached(BaseException):
-    """Leaves the forward pass at the cut."""
-
-
 class Subject:
-    """A frozen model with its preprocessing, known to take images like `probe`."""
+    """A subject is a frozen model with its preprocessing, which takes images like `probe`."""
 
     @torch.no_grad()
-    def __init__(
-        self, model: nn.Module, preprocess: Callable[[Tensor], Tensor], probe: Tensor
-    ) -> None:
+    def __init__(self, model: nn.Module, preprocess: Function, probe: Tensor) -> None:
         self.model, self.preprocess, self.probe = model, preprocess, probe[:_PROBES]
         self.layers = {
             name: layer
@@ -38,7 +33,7 @@ class Subject:
             if name and not isinstance(layer, torch.jit.ScriptModule)  # Those take no hooks.
         }
         self.calls = dict.fromkeys(self.layers.values(), 0)
-        self.memo = Memo()
+        self.memo = new_memo()
         linear: dict[str, Tensor] = {}
 
         def count(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
@@ -51,10 +46,8 @@ class Subject:
             for name, layer in self.layers.items():
                 hooks.enter_context(layer.register_forward_hook(partial(count, name)))
             self.input = preprocess(self.probe.clone())
-            whole = tensors_in(model(self.input.clone()))
-        with stream("audit probe"):
-            fewer = tensors_in(model(preprocess(self.probe[1:].clone())))
-        self.axes = image_axes(whole, fewer)
+            whole = self._forward(self.input.clone())
+        self.axes = image_axes(whole, probed(self.run, self.probe[1:]))
         self.outputs = self.by_image(whole)
         self.heads = {
             name: layer
@@ -83,24 +76,40 @@ class Subject:
             if not (found := tensors_in(output)):
                 raise TypeError(f"expected a tensor as output, not {type(output).__name__}")
             caught.append(found)
-            raise _Reached
+            raise Stop
 
-        with layer.register_forward_hook(catch), suppress(_Reached):
+        with layer.register_forward_hook(catch), suppress(Stop):
             self.run(x)
         return caught[0]
+
+    @torch.no_grad()
+    def entering(self, x: Tensor) -> Tensor:
+        """Return what the first layer with weights gets, since a model may scale or crop too."""
+        found = [self.preprocess(x.clone()), x]
+
+        def catch(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+            found[:0] = inputs[:1]
+            raise Stop
+
+        with ExitStack() as hooks, suppress(Stop, Exception):  # A model may refuse a blank image.
+            for layer in self.layers.values():
+                if list(layer.parameters(recurse=False)):
+                    hooks.enter_context(layer.register_forward_pre_hook(catch))
+            self.model(found[0].clone())
+        pictures = (z for z in found if isinstance(z, Tensor) and z.ndim == 4 and len(z) == len(x))
+        return next((z.real.float() for z in pictures if min(z.shape[2:]) >= 4), x)
 
     def continue_from(
         self, layer: nn.Module, swap: Callable[[Outputs], Outputs], filler: Tensor
     ) -> Outputs:
-        """The model's outputs for `filler`, when `swap` replaces the tensors of the layer."""
+        """Run the model on `filler`, while `swap` replaces the tensors that the layer returns."""
         with layer.register_forward_hook(lambda _, __, z: with_tensors(z, swap(tensors_in(z)))):
             return self._forward(filler.clone())
 
     @torch.no_grad()
     def served_by(self, layer: nn.Module) -> dict[str, bool]:
-        """For each output, whether this layer alone decides it."""
-        with stream("audit probe"):
-            sent = {name: as_floats(z) for name, z in self.output_of(layer, self.probe).items()}
+        """Tell for each output whether this layer alone decides it."""
+        sent = {name: as_floats(z) for name, z in probed(self.output_of, layer, self.probe).items()}
 
         def finish(filler: Tensor) -> Outputs:
             # Later layers may be random, and must draw the same whatever the earlier ones drew.
@@ -138,7 +147,7 @@ class Subject:
     @cached_property
     @torch.no_grad()
     def fingerprint(self) -> str:
-        """It covers the outputs beside the weights and layers, since forward() may be edited."""
+        """The hash covers outputs as well as weights and layers, since forward() may be edited."""
         noise = torch.rand(self.probe[:1].shape, generator=generator("audit probe"))
         probe = torch.cat([self.probe, noise.to(self.probe)])
         with stream("audit probe"):

@@ -41,7 +41,7 @@ class Reading:
     kind: Kind
 
     def agreement(self, plain: Tensor, defended: Tensor) -> Tensor:
-        """For each image."""
+        """Score each image from 0 to 1."""
         if self.kind == "neighbours":
             kept = _neighbours(plain)[:, :, None] == _neighbours(defended)[:, None]
             return kept.any(2).double().mean(1)
@@ -52,7 +52,7 @@ class Reading:
 
 
 def _top(answers: Tensor) -> Tensor:
-    """A single column already is the class."""
+    """An output with a single column holds the class itself."""
     return answers.argmax(1) if answers.shape[1] > 1 else answers[:, 0].round()
 
 
@@ -64,19 +64,19 @@ def _neighbours(rows: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Clues:
-    """What tells class scores from features."""
+    """These facts tell class scores from features."""
 
     classes: int
-    """How many classes the images' labels have."""
+    """The images' labels have this many classes."""
     declared: object
-    """The model's `num_classes`, which timm also sets for a projection."""
+    """This is the model's `num_classes`, which timm also sets for a projection."""
     attributes: int
     heads: dict[str, str]
-    """The linear layer that each output comes straight from, in the order in which they ran."""
+    """This names the linear layer that returns each output, in the order in which they ran."""
     wanted: Wanted | None = None
 
     def reading(self, outputs: Outputs, is_sent: bool) -> Reading | None:
-        """The user's word sets the kind of reading, and the clues then only choose the output."""
+        """Choose the output and how to read it. If the user has said how, that stands."""
         if self.wanted is None or not outputs:
             return self._guess(outputs, is_sent)
         if self.wanted == "neighbours":

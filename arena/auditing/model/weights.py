@@ -16,7 +16,7 @@ _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
 
 
 def weights_for(model: nn.Module, path: Path) -> Mapping[str, Any]:
-    """The state dict in a file, without the prefix that a wrapper gave every name."""
+    """Read a state dict, and remove the prefix that a wrapper gave every name."""
     require(path.is_file(), f"There is no weights file {path}")
     saved: Any
     try:

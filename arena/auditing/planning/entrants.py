@@ -15,18 +15,18 @@ from arena.tracks.activations.doubling import budget_of
 from arena.tracks.catalogue import view_of
 
 DEFAULT_ATTACKS = ("linear", "refiner", "optimize", "l1")
-"""In the order in which they run: an exact copy spares the rest."""
+"""They run in this order, and the rest are skipped once one has made an exact copy."""
 QUESTIONS = {LinkageView: "linkage", AttributeView: "attribute"}
-# Budgets that a CPU gets through at 224×224; a SPEC's own values take precedence.
+# A CPU gets through these budgets at 224×224. A SPEC's own values take precedence.
 BUDGETS: dict[str, dict[str, Any]] = {
     **{level: {"steps": 200} for level in ("l0", "l1", "l2", "l3")},
+    "refiner": {"steps": 60},
     "optimize": {"steps": 150},
     "advnoise": {"surrogate": "l0", "steps": 100},
 }
-REFINER_STEPS = 60
 # On large images the default attacks begin with less, and get more while they improve.
 LARGE_PIXELS = 96**2
-FIRST_STEPS = {"refiner": 30, "optimize": 40, "l1": 50}
+LARGE_BUDGETS = {"refiner": {"steps": 30}, "optimize": {"steps": 40}, "l1": {"steps": 50}}
 
 
 def _for_built_ins(budgets: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
@@ -44,10 +44,9 @@ def defenders(defenses: Sequence[str | Defense]) -> list[Entrant[Defense]]:
 
 
 def attackers(attacks: Sequence[str | Attack], pixels: int = 0) -> list[Entrant[Attack]]:
-    """Linkage and inference are always asked: by the built-in attacks, unless others are named."""
-    budgets = BUDGETS | {"refiner": {"steps": REFINER_STEPS}}
-    if not attacks and pixels > LARGE_PIXELS:
-        budgets |= {name: {"steps": steps} for name, steps in FIRST_STEPS.items()}
+    """The built-in attacks try linkage and inference, unless the user names others for that."""
+    is_large = not attacks and pixels > LARGE_PIXELS
+    budgets = BUDGETS | LARGE_BUDGETS if is_large else BUDGETS
     found = resolve(
         Attack, attacks or [*map(built_in_name, DEFAULT_ATTACKS)], _for_built_ins(budgets)
     )

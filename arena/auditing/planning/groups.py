@@ -1,13 +1,13 @@
-"""An audit as a protocol whose model is given: a setting for each cut and seed."""
+"""An audit is a protocol whose model is given. It has a group for each cut, seed and defense."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from arena.api.attack import Attack
 from arena.api.defense import Defense
 from arena.attacks.optimize import Optimize
-from arena.auditing.model.cuts import Cut, control_cut
+from arena.auditing.model.cuts import Cut
 from arena.auditing.planning.track import AuditGraph, AuditTrack, ResolvedAudit
 from arena.data.splits import Splits
 from arena.engine.planning.planner import MatchGroup
@@ -33,33 +33,29 @@ def protocol_of(victims: int, agreement: float, device: torch.device) -> Protoco
 
 def groups_of(
     protocol: Protocol,
-    cuts: Sequence[Cut],
+    cut: Cut,
     splits_by_seed: Sequence[Splits],
     defenses: Sequence[Entrant[Defense]],
     attacks: Sequence[Entrant[Attack]],
     attacks_were_named: bool,
-) -> list[MatchGroup]:
-    track, control, groups = AuditTrack(), control_cut(cuts[0].probe), []
-    for cut in cuts:
-        require(
-            cut.reading is not None or not any(defense.ranges for defense in defenses),
-            f"tune needs agreement, and nothing that the model returns after {cut.name} gives it",
+) -> Iterator[MatchGroup]:
+    require(
+        cut.reading is not None or not any(defense.ranges for defense in defenses),
+        f"tune needs agreement, and nothing that the model returns after {cut.name} gives it",
+    )
+    # Where no gradient reaches the image, as in a quantised model, descent can only fail.
+    if not (attacks_were_named or cut.has_gradient):
+        attacks = [attack for attack in attacks if not isinstance(attack.plugin, Optimize)]
+    track = AuditTrack()
+    for seed, splits in enumerate(splits_by_seed):
+        resolved = ResolvedAudit(
+            protocol=protocol,
+            splits=splits,
+            models=[(cut, 1)],
+            scores={},
+            variant=f"at {cut.name}",
+            cut=cut,
+            attacks_were_named=attacks_were_named,
         )
-        # Where no gradient reaches the image, as in a quantised model, descent can only fail.
-        able = attacks_were_named or cut.has_gradient
-        own = [attack for attack in attacks if able or not isinstance(attack.plugin, Optimize)]
-        for seed, splits in enumerate(splits_by_seed):
-            resolved = ResolvedAudit(
-                protocol=protocol,
-                splits=splits,
-                models=[(cut, 1)],
-                scores={},
-                variant=f"at {cut.name}",
-                cut=cut,
-                control=control,
-                attacks_were_named=attacks_were_named,
-            )
-            groups += [
-                MatchGroup(resolved, track, d, own, seed, AuditGraph, track) for d in defenses
-            ]
-    return groups
+        for defense in defenses:
+            yield MatchGroup(resolved, track, defense, attacks, seed, AuditGraph, track)

@@ -5,30 +5,26 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from arena.auditing.grades.grading import MESSAGE_ONLY
 from arena.auditing.model.cuts import Half
 from arena.auditing.planning.release import GivenRelease
-from arena.engine.stages.stage import Stage, StageInputs
+from arena.engine.stages.stage import MatchScores, Stage, StageInputs
 from arena.seeding import stream
 from arena.training.deployment import Sender
 
 _IMAGES = 16
 
 
-@dataclass(frozen=True)
-class Reads:
-    message_only: bool
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
-class SwapImages(Stage[Reads, None]):
-    """It hands the defense the same activations and random draws beside other images."""
+class SwapImages(Stage[MatchScores, None]):
+    """This stage gives the defense the same activations and random draws with other images."""
 
     name = "SwapImages"
     kind = "score"
-    values_type = Reads
+    values_type = MatchScores
     release: GivenRelease
 
-    def run(self, inputs: StageInputs) -> tuple[Reads, None]:
+    def run(self, inputs: StageInputs) -> tuple[MatchScores, None]:
         x = inputs.images("private")[:_IMAGES].floats()
         with torch.no_grad():
             z = self.release.cut.client(x)
@@ -43,8 +39,8 @@ class SwapImages(Stage[Reads, None]):
         try:
             same = torch.equal(real, sent(torch.rand_like(x)))
             if not same and not torch.equal(real, sent(x)):
-                # No seed repeats its noise, but NaN spreads to whatever is computed from it.
+                # The defense's noise ignores the seed. A NaN image still spreads if it is read.
                 same = bool(sent(torch.full_like(x, torch.nan)).isfinite().all())
         except Exception:  # It fails on other images, so it reads them.
             same = False
-        return Reads(same), None
+        return MatchScores(scores={}, flags=[MESSAGE_ONLY] * same), None

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from arena.auditing.planning.release import GivenRelease
 from arena.data.splits import Splits
 from arena.engine.stages.stage import MatchScores, Stage, StageInputs
 from arena.errors import StageError, location
-from arena.seeding import stream
+from arena.seeding import generator, stream
 from arena.training.deployment import Sender, Wire
 from arena.training.interception import could_have_sent, intercept
 
@@ -55,12 +56,15 @@ def questions_of(images: Images, classes: int) -> dict[str, Tensor]:
     return found
 
 
+@lru_cache(maxsize=4)
+def _shuffles(count: int) -> Tensor:
+    return torch.rand(SHUFFLES, count, generator=generator("luck")).argsort(1)
+
+
 def _by_luck(guesses: Tensor, truth: Tensor) -> float:
-    """How often these guesses, dealt out at random, would be right as often."""
+    """Estimate the chance that the same guesses, in a random order, would do as well."""
     guesses, truth = guesses.cpu(), truth.cpu()
-    with stream("luck"):
-        dealt = guesses[torch.rand(SHUFFLES, len(guesses)).argsort(1)]
-    as_good = (dealt == truth).sum(1) >= (guesses == truth).sum()
+    as_good = (guesses[_shuffles(len(guesses))] == truth).sum(1) >= (guesses == truth).sum()
     return (int(as_good.sum()) + 1) / (SHUFFLES + 1)
 
 
@@ -84,7 +88,7 @@ class Question(Stage[MatchScores, None]):
         return max(answers, key=lambda one: one.scores["rate"] - one.scores["chance"]), None
 
     def _channels(self, inputs: StageInputs) -> Iterator[tuple[Tensor, Sender, list[str]]]:
-        """As in a reconstruction, neither a fixed secret nor packing may pass for privacy."""
+        """Attack every form of the message, so that a fixed secret or packing hides nothing."""
         originals, victim = inputs.images("private").floats(), self.release.victim(inputs).send
         own = self.release.deploy(inputs, inputs.images("auxiliary"), fresh=True).send
         forms = [(victim, own)]
@@ -111,14 +115,14 @@ class Question(Stage[MatchScores, None]):
 class Link(Question):
     name = "Link"
     by: str
-    """What the gallery holds: each image's altered "copy", or another image with its "label"."""
+    """The gallery holds each image's altered "copy", or another image with its "label"."""
 
     def settings(self) -> Any:
         return self.by
 
     def ask(self, inputs: StageInputs, sent: Tensor, encode: Sender) -> dict[str, Any]:
         private, auxiliary = inputs.images("private"), inputs.images("auxiliary")
-        with stream(self.seed, "gallery"):  # The same for every cut and defense.
+        with stream(self.seed, "gallery"):  # Every cut and defense gets the same gallery.
             if self.by == "copy":
                 gallery = altered(private.floats())
                 truth = names = torch.arange(len(private), device=sent.device)
@@ -162,11 +166,12 @@ class Infer(Question):
             client=encode.client,
         )
         guesses = self.answer(inputs, view, (len(sent), len(truths)))
+        # The odds of luck grow with the number of questions (Bonferroni).
         found: list[dict[str, Any]] = [
             {
                 "rate": (guess == truth).double().mean().item(),
                 "chance": int(truth.bincount().max()) / len(truth),
-                "luck": min(1.0, len(truths) * _by_luck(guess, truth)),  # Bonferroni.
+                "luck": min(1.0, len(truths) * _by_luck(guess, truth)),
                 "name": name,
             }
             for (name, truth), guess in zip(truths.items(), guesses.T, strict=True)

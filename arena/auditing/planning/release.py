@@ -48,10 +48,10 @@ class GivenRelease(Sending[Utility, Intercepted]):
     values_type = Utility
     cut: Cut
     arranged: bool
-    """Whether attacks get the message in the cut's `layout`."""
+    """If this is set, attacks get the message in the cut's `layout`."""
 
     def settings(self) -> Any:
-        return [self.cut.fingerprint, self.victim_count, self.arranged and repr(self.cut.layout)]
+        return [self.cut.fingerprint, self.victim_count, self.arranged]
 
     def deploy(self, inputs: StageInputs, data: Images, fresh: bool) -> Deployed:
         """Every copy is fresh, since no defense took part in training."""
@@ -103,7 +103,7 @@ class GivenRelease(Sending[Utility, Intercepted]):
 
     @torch.no_grad()
     def _answers(self, victim: Deployed, data: Images) -> Iterator[tuple[Tensor, Tensor]]:
-        """The outputs without and with the defense. A random model draws the same for both."""
+        """Yield outputs without and with the defense. A random model draws the same for both."""
 
         def finish(z: Tensor, number: int) -> Tensor:
             with stream("server", number):

@@ -10,10 +10,10 @@ from arena.api.audit_views import AttributeView, LinkageView
 from arena.api.defense import Defense, Phase, overrides, parts
 from arena.api.views import ActivationView
 from arena.attacks.linear import Linear
-from arena.auditing.grades.grading import CONTROL, MESSAGE_ONLY
+from arena.auditing.grades.grading import CONTROL
 from arena.auditing.grades.likeness import SCORES
 from arena.auditing.grades.severity import Grade, beats_luck, grade_of, recovers_control
-from arena.auditing.model.cuts import Cut
+from arena.auditing.model.cuts import Cut, control_cut
 from arena.auditing.planning.message_only import SwapImages
 from arena.auditing.planning.questions import Infer, Link, labels_name_people, questions_of
 from arena.auditing.planning.release import GivenRelease
@@ -36,16 +36,20 @@ DOUBLINGS, DOUBLINGS_OF_DEFAULTS = 2, 4
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ResolvedAudit(ResolvedProtocol):
-    """One cut, with one seed's division of the images."""
+    """This holds one cut, and one seed's division of the images."""
 
     cut: Cut
-    control: Cut
     attacks_were_named: bool
-    """Those that the user names all run, even after one has made an exact copy."""
+    """Attacks that the user names all run, even after one has made an exact copy."""
+
+    @cached_property
+    def control(self) -> "ResolvedAudit":
+        control = control_cut(self.cut.probe)
+        return replace(self, cut=control, variant=f"at {control.name}")
 
     @property
     def held_out(self) -> int:
-        """Large images get few, since an attack that optimises pays for each."""
+        """Few large images are held out, since an attack that optimises pays for each."""
         auxiliary = self.splits["auxiliary"]
         most = 16 if auxiliary.pixels[0, 0].numel() <= 64**2 else 4
         return max(1, min(most, len(auxiliary) // 8))
@@ -69,16 +73,11 @@ class AuditGraph(Graph):
         )
 
     def release(self, epoch: int | None = None) -> Release:
-        return cast(Release, self.given())  # It has all of a Release that an audit's stages use.
+        return cast(Release, self.given())  # An audit's stages use only what both share.
 
     def given_to(self, attack: Attack) -> GivenRelease:
         """A user's own attack gets the layer's shape, which it may have been written for."""
         return self.given(arranged=type(attack).__module__.startswith("arena."))
-
-    def of_control(self) -> "AuditGraph":
-        control = self.resolved.control
-        resolved = replace(self.resolved, cut=control, variant=f"at {control.name}")
-        return replace(self, resolved=resolved, defense=resolve(Defense, [UNDEFENDED], {})[0])
 
 
 class AuditTrack(Track):
@@ -116,10 +115,10 @@ class AuditTrack(Track):
             for attack, doubling in zip(rebuilders, doubled_attacks, strict=False)
         ]
         grade = _grade(graph, doubled_attacks)
-        lends = grade is not None and (grade or found) and _reads_message_only(graph)
-        for planned_match in (*asked, *rebuilt):
-            yield replace(planned_match, flags=(MESSAGE_ONLY,)) if lends else planned_match
-        control = graph.of_control()
+        flags = _defense_flags(graph) if grade is not None and (grade or found) else ()
+        yield from (replace(one, flags=flags) for one in (*asked, *rebuilt))
+        (undefended,) = resolve(Defense, [UNDEFENDED], {})
+        control = replace(graph, resolved=graph.resolved.control, defense=undefended)
         if grade is Grade.none and Link not in found:
             linkers = [a for a in attacks if view_of(type(a.plugin)) is LinkageView]
             yield from (replace(one, flags=(CONTROL,)) for one in questions(control, linkers))
@@ -166,16 +165,8 @@ def _doubling(graph: AuditGraph, label: str, attack: Attack) -> Doubling:
     guesses = graph.add(
         Guess, "score the guesses", scores=SCORES, victim_count=release.victim_count
     )
-    return doubling_of(
-        graph,
-        label,
-        attack,
-        guesses,
-        RANKING,
-        release=release,
-        view=ActivationView,
-        held_out=held_out,
-    )
+    attempt = {"release": release, "view": ActivationView, "held_out": held_out}
+    return doubling_of(graph, label, attack, guesses, RANKING, **attempt)
 
 
 def _grade(graph: Graph, doubled_attacks: Sequence[Doubling]) -> Grade | None:
@@ -186,11 +177,12 @@ def _grade(graph: Graph, doubled_attacks: Sequence[Doubling]) -> Grade | None:
     return max((grade_of(one.scores) for one in found if one), default=Grade.none)
 
 
-def _reads_message_only(graph: AuditGraph) -> bool:
+def _defense_flags(graph: AuditGraph) -> tuple[str, ...]:
     if not (release := graph.given()).parts:
-        return False
+        return ()
     stage = graph.add(SwapImages, f"see what {graph.defense.label} reads", release=release)
-    return any(reads and reads.message_only for reads in graph.values([stage]) or [])
+    (found,) = graph.values([stage]) or [None]
+    return tuple(found.flags) if found else ()
 
 
 def _rebuild_control(

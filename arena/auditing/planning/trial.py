@@ -1,4 +1,4 @@
-"""An audit of token size, in which `arena check` tries an attack that no tournament plays."""
+"""`arena check` tries an attack that no tournament plays in this tiny audit."""
 
 import torch
 
@@ -23,10 +23,10 @@ def trial_plan(attack: Attack, cache: StageCache) -> Plan:
     read = Collection(images, ("even", "odd"), torch.zeros(_IMAGES, dtype=torch.bool))
     groups = groups_of(
         protocol_of(4, 1.0, torch.device("cpu")),
-        [control_cut(images[:3].floats())],
+        control_cut(images[:3].floats()),
         [splits_of(read, 4, 3, 0)],
         defenders([]),
         resolve(Attack, [attack], {}),
         attacks_were_named=True,
     )
-    return Plan(groups, cache)
+    return Plan(list(groups), cache)
