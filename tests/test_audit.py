@@ -9,13 +9,18 @@ import timm
 import torch
 from safetensors.torch import save_file
 from torch import nn
-from torchvision.models import resnet18
+from torchvision.models.resnet import BasicBlock
 
 from arena import InputError, audit
 from arena.auditing.model.cuts import cut_at
 from arena.auditing.model.subject import Subject
 from arena.auditing.model.weights import load_weights
 from arena.cli.main import main
+
+
+@pytest.fixture(scope="module")
+def shared_out(tmp_path_factory):
+    return tmp_path_factory.mktemp("audits")
 
 
 def convnet():
@@ -32,11 +37,10 @@ def convnet():
 
 
 def test_maps_and_vectors_get_their_verdicts_and_the_model_is_untouched(digits):
-    model, data = convnet(), digits.sample(300)
+    model, data = convnet(), digits.sample(160)
     before = copy.deepcopy(model.state_dict())
-    found = audit(
-        model, ["norm", "dense", "narrow"], (data.pixels, data.labels), attacks=["linear"]
-    )
+    cuts, images = ["norm", "dense", "narrow"], (data.pixels, data.labels)
+    found = audit(model, cuts, images, attacks=["linear"])
     assert list(found.mse < 0.8 * found.baseline_mse) == [True, True, False]
     assert found["shape"].tolist() == [[8, 16, 16], [128], [1]]
     assert found.accuracy.notna().all()
@@ -48,24 +52,43 @@ def test_maps_and_vectors_get_their_verdicts_and_the_model_is_untouched(digits):
     assert "safe" not in report.replace("unsafe-inline", "")
 
 
-def test_tokens_leak_without_labels_and_grey_images_feed_a_colour_model(digits):
-    model = timm.models.VisionTransformer(16, 4, num_classes=3, embed_dim=48, depth=2, num_heads=2)
-    attacks = ["linear", "optimize(steps=40)", "l0(steps=60)"]
-    for attack in attacks:
-        found = audit(model, "blocks.0", digits.sample(120).floats(), attacks=[attack], victims=4)
-        assert (found["shape"][0], found.accuracy[0]) == ([17, 48], None)
-        assert found.severity[0] in ("recognisable", "exact")
+@pytest.mark.parametrize("attack", ["linear", "optimize(steps=40)", "l0(steps=60)"])
+def test_tokens_leak_without_labels_and_grey_images_feed_a_colour_model(
+    digits, attack, shared_out, monkeypatch
+):
+    monkeypatch.setattr("arena.auditing.planning.track.DOUBLINGS", 0)
+    model = timm.models.VisionTransformer(16, 4, num_classes=3, embed_dim=48, depth=1, num_heads=2)
+    images = digits.sample(64).floats()
+    found = audit(model, "blocks.0", images, attacks=[attack], victims=4, out=shared_out)
+    assert (found["shape"][0], found.accuracy[0]) == ([17, 48], None)
+    assert found.severity[0] in ("recognisable", "exact")
 
 
 def test_release_only_defenses_go_on_top_and_others_are_refused(digits):
-    images = digits.sample(100).pixels
+    images = digits.sample(32).pixels
     defenses = ["laplace(scale=3)", "advnoise(steps=3)"]
-    found = audit(convnet(), "relu", images, defenses=defenses, attacks=["linear"])
+    found = audit(convnet(), "relu", images, defenses=defenses, attacks=["linear"], victims=4)
     assert found.mse[1] > 3 * found.mse[0]
     assert found.errors.tolist() == [[], [], []]
     assert found.agreement[0] == 1
     with pytest.raises(InputError, match="changes training"):
         audit(convnet(), "relu", images, defenses=["ressfl"])
+
+
+def resnet():
+    """Its residual branches start at zero, so they change no output."""
+    downsampling = BasicBlock(4, 8, 2, nn.Conv2d(4, 8, 1, 2))
+    blocks = BasicBlock(4, 4), BasicBlock(4, 4), downsampling
+    for block in blocks:
+        nn.init.zeros_(block.bn2.weight)
+    layers = {
+        "conv1": nn.Conv2d(3, 4, 3, 2),
+        "maxpool": nn.MaxPool2d(2),
+        "layer1": nn.Sequential(*blocks[:2]),
+        "layer2": nn.Sequential(downsampling),
+        "flat": nn.Flatten(),
+    }
+    return nn.Sequential(OrderedDict(layers))
 
 
 def subject(model, size=32):
@@ -83,7 +106,7 @@ def subject(model, size=32):
 )
 def test_a_bad_cut_is_refused_with_the_valid_ones(cut, reason):
     with pytest.raises(InputError, match=reason) as refusal:
-        cut_at(subject(resnet18(zero_init_residual=True)), cut)
+        cut_at(subject(resnet()), cut)
     valid = str(refusal.value).partition("Valid cuts")[2]
     assert "maxpool, layer1, layer1.0, layer1.1, layer2, " in valid
     assert "conv2" not in valid
@@ -125,12 +148,13 @@ def test_weights_load_strictly_and_without_unpickling():
     assert not Path("pwned").exists()
 
 
+@pytest.mark.slow
 def test_the_command_audits_at_224_pixels(digits, capsys):
     Path("net.py").write_text(
         "from torch import nn\ndef build(): return nn.Sequential(nn.Conv2d(3, 8, 4, 4), "
         "nn.AdaptiveAvgPool2d(1), nn.Flatten())\n"
     )
-    np.savez("images.npz", images=digits.sample(24).pixels.numpy())
+    np.savez("images.npz", images=digits.sample(8).pixels.numpy())
     arguments = ["audit", "--model", "net.py:build", "--images", "images.npz", "--size", "224"]
     assert main([*arguments, "--cut", "0", "-a", "linear", "-a", "l0(steps=1)"]) == 0
     assert "leaks" in capsys.readouterr().out

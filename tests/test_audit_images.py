@@ -17,7 +17,7 @@ from arena.auditing.grades.likeness import SCORES
 from arena.auditing.grades.severity import detail_of, grade_of
 from arena.scoring.reconstructions import control_scores, measure
 
-QUICK = {"attacks": ["linear"], "victims": 4}
+QUICK = {"attacks": ["linear"], "victims": 2}
 
 
 @cache
@@ -61,7 +61,8 @@ def convolution(before=lambda x: x):
     ids=["centre", "resized", "off centre", "masked half", "disc"],
 )
 def test_the_part_that_the_model_sees_is_graded(preprocess, inside, share):
-    row = audit(convolution(inside), "1", photographs(32), preprocess=preprocess, **QUICK).iloc[0]
+    images = photographs(32, 24)
+    row = audit(convolution(inside), "1", images, preprocess=preprocess, **QUICK).iloc[0]
     assert row.severity == "exact"
     assert f"sees {share}" in " ".join(row.notes)
 

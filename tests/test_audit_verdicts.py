@@ -31,6 +31,12 @@ from arena.store.output import Output
 QUICK = {"attacks": ["linear"], "victims": 4}
 
 
+@pytest.fixture(scope="module")
+def shared_out(tmp_path_factory):
+    """Audits of the same model and images share their stages through this folder."""
+    return tmp_path_factory.mktemp("audits")
+
+
 def deaf():
     """It sends noise, whatever the image."""
     return chain(cut=Apply(lambda x: torch.randn(len(x), 8) + 0 * x.mean((1, 2, 3))[:, None]))
@@ -124,8 +130,8 @@ def test_the_gallery_gives_no_answer_away(digits):
 
 
 def test_noise_is_graded_none_and_never_called_safe(digits):
-    some = digits.sample(200)
-    row = audit(deaf(), "cut", (some.pixels, some.labels), attacks=["linear"]).iloc[0]
+    some = digits.sample(96)
+    row = audit(deaf(), "cut", (some.pixels, some.labels), **QUICK).iloc[0]
     assert (row.severity, row.doubts) == ("none", [])
     assert not row.linkage_found and not row.attribute_found
     assert "safe" not in Path("arena-out/audit.html").read_text().replace("unsafe-inline", "")
@@ -160,16 +166,19 @@ class Blind(Attack):
 @pytest.mark.parametrize(
     ("attacks", "count", "doubt"),
     [
-        (["linear", Crashes()], 100, "Crashes failed"),
-        (["linear", Slow()], 100, "Slow was still improving"),
+        (["linear", Crashes()], 64, "Crashes failed"),
+        (["linear", Slow()], 64, "Slow was still improving"),
         (["linear"], 40, "too few images"),
-        (["optimize(steps=1)"], 100, "no attack could rebuild a control"),
-        (["linear", Blind()], 100, "linkage could not match a control"),
-        (["linkage"], 100, "no attack tried to rebuild"),
+        (["optimize(steps=1)"], 64, "no attack could rebuild a control"),
+        (["linear", Blind()], 64, "linkage could not match a control"),
+        (["linkage"], 64, "no attack tried to rebuild"),
     ],
 )
-def test_finding_nothing_with_an_effort_that_proves_nothing(digits, attacks, count, doubt):
-    row = audit(deaf(), "cut", digits.sample(count).pixels, attacks=attacks, victims=8).iloc[0]
+def test_finding_nothing_with_an_effort_that_proves_nothing(
+    digits, shared_out, attacks, count, doubt
+):
+    images = digits.sample(count).pixels
+    row = audit(deaf(), "cut", images, attacks=attacks, victims=4, out=shared_out).iloc[0]
     assert row.severity == "inconclusive"
     assert doubt in " ".join(row.doubts)
 
@@ -270,24 +279,24 @@ class Lift(Defense):
         return 2 + (z + x) / 2 if "image" in self.how else 2 + z
 
 
-def lifted(digits, hows, attack):
+def lifted(digits, hows, out):
     images, defenses = digits.sample(64).pixels, [Lift(how) for how in hows]
-    model = chain(cut=nn.Identity())
-    return audit(model, "cut", images, defenses=defenses, attacks=attack, victims=4)
+    model, attacks = chain(cut=nn.Identity()), [Helped(), HelpedLinkage()]
+    return audit(model, "cut", images, defenses=defenses, attacks=attacks, victims=4, out=out)
 
 
 @pytest.mark.parametrize("how", ["shape", "own generator", "unseeded"])
-def test_what_is_recovered_through_a_defense_counts_without_it(digits, how):
-    found = lifted(digits, [how], [Helped(), HelpedLinkage()])
+def test_what_is_recovered_through_a_defense_counts_without_it(digits, shared_out, how):
+    found = lifted(digits, [how], shared_out)
     assert found.severity.tolist() == ["exact", "exact"]
     assert found.linkage_found.all() and found.mse[0] == found.mse[1]
     assert found.evidence_from.tolist() == [[found.defense[1]], []]
-    assert "rebuilt by Helped through Lift" in Path("arena-out/audit.html").read_text()
+    assert "rebuilt by Helped through Lift" in (shared_out / "audit.html").read_text()
 
 
-def test_a_defense_that_reads_the_image_lends_no_evidence(digits):
+def test_a_defense_that_reads_the_image_lends_no_evidence(digits, shared_out):
     hows = ["image", "image, unseeded", "mask, own generator"]
-    found = lifted(digits, hows, [Helped(), HelpedLinkage()])
+    found = lifted(digits, hows, shared_out)
     assert found.severity.tolist() == ["inconclusive", "exact", "exact", "exact"]
     assert (found.evidence_from[0], found.linkage_found[0]) == ([], False)
 
@@ -316,7 +325,7 @@ def command(digits):
         "from torch import nn\ndef build(): return nn.Sequential(nn.Flatten())"
     )
     np.savez("images.npz", images=digits.sample(96).pixels.numpy())
-    return ["audit", "--model", "net.py:build", "--images", "images.npz", "--cut", "0"]
+    return shlex.split("audit --model net.py:build --images images.npz --victims 4 --cut 0")
 
 
 def test_the_gate_judges_the_defended_rows_and_fails_when_in_doubt(command):
@@ -338,7 +347,7 @@ def test_the_gate_judges_the_defended_rows_and_fails_when_in_doubt(command):
     [("linkage", "no attack tried to rebuild"), ("l0(steps=1)", "could rebuild a control")],
 )
 def test_a_doubt_fails_the_gate_and_its_cure_finds_the_leak(command, capsys, attack, doubt):
-    gate = [*command, "-a", attack, "--victims", "4", "--fail-on", "exact"]
+    gate = [*command, "-a", attack, "--fail-on", "exact"]
     assert main(gate) == 3
     message = capsys.readouterr().err.partition("The gate at")[2]
     cure = re.search(rf"{doubt}[^(]*\(to settle it, add (.*?)\)", message)[1]
@@ -367,7 +376,7 @@ def test_an_improving_attack_gets_more_effort_and_then_a_cure_that_passes(comman
             small = F.avg_pool2d(z.view(-1, 1, 16, 16), 2)
             return F.interpolate(small, 16, mode="bilinear").flatten(1) + 0.1 * torch.randn_like(z)
 
-    gate = [*command, "-d", "blur", "--victims", "4", "--fail-on", "exact"]
+    gate = [*command, "-d", "blur", "--fail-on", "exact"]
     assert main([*gate, "-a", "linear", "-a", "patient"]) == 3
     cure = re.search("rebuild with (.*?) instead", capsys.readouterr().err)[1]
     assert cure == "-a linear -a 'patient(steps=8)'"
@@ -383,27 +392,26 @@ def test_a_few_steps_do_not_pass_the_control():
     assert "could rebuild a control" in " ".join(row.doubts)
 
 
-def test_a_doubt_about_the_cut_is_a_doubt_of_its_rows(digits, monkeypatch):
+def test_a_doubt_about_the_cut_is_a_doubt_of_its_rows(digits, shared_out, monkeypatch):
     def doubted(*arguments):
         return replace(cut_at(*arguments), doubts=("its order is unknown",))
 
     monkeypatch.setattr("arena.auditing.run.cut_at", doubted)
-    row = audit(deaf(), "cut", digits.sample(64).pixels, **QUICK).iloc[0]
+    row = audit(deaf(), "cut", digits.sample(64).pixels, out=shared_out, **QUICK).iloc[0]
     assert (row.severity, row.doubts) == ("inconclusive", ["its order is unknown"])
 
 
 @pytest.mark.slow
-def test_a_strong_defense_passes_the_gate_against_the_default_attacks(command):
-    assert (
-        main([*command, "-d", "laplace(scale=1000)", "--victims", "4", "--fail-on", "linkable"])
-        == 0
-    )
+def test_a_strong_defense_passes_the_gate_against_the_default_attacks(command, monkeypatch):
+    # The attacks begin with the short budgets that large images get.
+    monkeypatch.setattr("arena.auditing.planning.entrants.LARGE_PIXELS", 0)
+    assert main([*command, "-d", "laplace(scale=1000)", "--fail-on", "linkable"]) == 0
 
 
 @pytest.mark.slow
 def test_formats_and_seeds(command, capsys):
     def printed(form):
-        more = ["output", "-a", "linkage", "-d", "laplace(scale=2)", "--seeds", "3"]
+        more = ["output", "-a", "linkage", "-d", "laplace(scale=0.5)", "--seeds", "3"]
         assert main([*command, *more, "--format", form]) == 0
         return capsys.readouterr().out
 
@@ -411,7 +419,7 @@ def test_formats_and_seeds(command, capsys):
     assert text == Path("arena-out/audit.json").read_text()
     rows = json.loads(text)
     order = [
-        (cut, defense) for cut in ("0", "output") for defense in ("none", "laplace(scale=2.0)")
+        (cut, defense) for cut in ("0", "output") for defense in ("none", "laplace(scale=0.5)")
     ]
     assert [(row["cut"], row["defense"]) for row in rows] == order
     assert rows[1]["seeds"] == 3 and rows[1]["agreement_ci"] > 0

@@ -166,7 +166,7 @@ def test_files_are_decoded_once_until_one_changes(monkeypatch):
     first = reader.read(root)
     assert_same(reader.read(root), first)
     assert len(calls) == 1
-    (cached,) = Path("cache").iterdir()
+    (cached,) = Path("cache").glob("*.safetensors")
     cached.write_bytes(cached.read_bytes()[:-1] + b"?")
     assert_same(reader.read(root), first)
     Image.fromarray(COLOUR[3]).save(root / "a" / "0.png")
