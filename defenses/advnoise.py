@@ -36,7 +36,7 @@ class AdversarialNoise(Defense):
         require(self.steps >= 1, "steps must be at least 1")
 
     def setup(self, ctx: DefenseContext) -> None:
-        self.client = ctx.model.client
+        self.client, self.autocast = ctx.model.client, ctx.autocast
         self.inverter = Inverter(self.surrogate, ctx.model.cut_shape, ctx.data.shape)
         self.inverter.to(ctx.device)
         self.optimizer = torch.optim.Adam(self.inverter.parameters(), 1e-3)
@@ -50,12 +50,18 @@ class AdversarialNoise(Defense):
             self._follow(z.detach(), x)
         clean = z.detach().requires_grad_()
         with torch.enable_grad(), evaluating(self.inverter):
-            likeness = ssim(self.inverter(clean), x.detach(), padded=True).sum()
+            likeness = ssim(self._guess(clean), x.detach(), padded=True).sum()
             (slope,) = torch.autograd.grad(likeness, clean)
         return z - self.epsilon * slope.sign()
+
+    def _guess(self, clean: Tensor) -> Tensor:
+        with self.autocast():
+            guess: Tensor = self.inverter(clean)
+        return guess.float()
 
     def _follow(self, clean: Tensor, x: Tensor) -> None:
         """Train the surrogate on clean activations here, since `update` gets only noisy ones."""
         self.optimizer.zero_grad()
-        (self.inverter.train()(clean) - x).square().mean().backward()
+        self.inverter.train()
+        (self._guess(clean) - x).square().mean().backward()
         self.optimizer.step()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from arena import Defense, DefenseContext, Step, register, require
-from arena.toolkit import Inverter, Level, decay, evaluating, ssim, train_inverter
+from arena.toolkit import Inverter, Level, evaluating, ssim, train_inverter
 
 WARMUP_IMAGES = 10_000
 INVERTER_LR = 1e-3
@@ -45,11 +45,11 @@ class AttackerAware(Defense):
         require(self.warmup_steps >= 0, "warmup_steps must be at least 0")
 
     def setup(self, ctx: DefenseContext) -> None:
-        self.log, self.turns = ctx.log, 0
+        self.log, self.autocast, self.turns = ctx.log, ctx.autocast, 0
         self.rival = Inverter(self.inverter, ctx.model.cut_shape, ctx.data.shape).to(ctx.device)
         if self.warmup_steps:
             images = ctx.data.sample(WARMUP_IMAGES).floats()
-            with evaluating(ctx.model.client):
+            with evaluating(ctx.model.client), ctx.autocast():
                 train_inverter(self.rival, ctx.model.client, images, steps=self.warmup_steps)
         self.optimizer = torch.optim.Adam(self.rival.parameters(), INVERTER_LR, fused=True)
 
@@ -58,14 +58,19 @@ class AttackerAware(Defense):
             self.rival.train().requires_grad_(True)
             for _ in range(self.inverter_steps):
                 self.optimizer.zero_grad()
-                (-ssim(self.rival(z), x, padded=True).mean()).backward()
+                (-self._likeness(z, x)).backward()
                 self.optimizer.step()
         self.turns += 1
 
+    def _likeness(self, z: Tensor, x: Tensor) -> Tensor:
+        with self.autocast():
+            guess = self.rival(z)
+        return ssim(guess.float(), x, padded=True).mean()
+
     def loss(self, step: Step) -> Tensor:
-        self.optimizer.param_groups[0]["lr"] = INVERTER_LR * decay(step.progress)
+        self.optimizer.param_groups[0]["lr"] = INVERTER_LR * step.decay
         self.rival.eval().requires_grad_(False)
-        likeness = ssim(self.rival(step.z), step.x, padded=True).mean()
+        likeness = self._likeness(step.z, step.x)
         self.log("simulated_ssim", likeness)
         if self.hinge is None:
             return self.weight * likeness

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from arena import Defense, DefenseContext, SplitModel, Step, register, require
-from arena.toolkit import decay, evaluating, in_batches
+from arena.toolkit import evaluating, in_batches
 
 CENTRES, ITERATIONS, MAX_IMAGES = 5, 50, 10_000
 VARIANCE_GUARD, HIDDEN_SHARE = 0.01, 0.125
@@ -92,7 +92,7 @@ class Cem(Defense):
         shares = self.sizes / self.sizes.sum(1, keepdim=True).clamp_min(1)
         present = counts.sum(1) > 0
         self.ctx.log("cluster_variance", (shares * variances).sum(1).mean())
-        rate = (self.ctx.phase.client_lr if self.ctx.phase else 0) * decay(step.progress)
+        rate = (self.ctx.phase.client_lr if self.ctx.phase else 0) * step.decay
         weight = self.weight * (REFERENCE_RATE / rate if rate > LOW_RATE else 1)
         return weight * ((shares * excess).sum(1) * present).sum() / present.sum()
 
@@ -108,8 +108,8 @@ class Cem(Defense):
     @torch.no_grad()
     def _cluster(self) -> None:
         data, client = self.ctx.data[:MAX_IMAGES], self.ctx.model.client
-        with evaluating(client):
-            z = in_batches(client, data.floats()).flatten(1)
+        with evaluating(client), self.ctx.autocast():
+            z = in_batches(client, data.floats()).flatten(1).float()
         for label in data.labels.unique().tolist():
             points = z[data.labels == label]
             start = self.centres[label] if self.sizes[label].any() else spread_out(points)

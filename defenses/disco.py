@@ -70,7 +70,7 @@ class Disco(Defense):
         model.client.append(self.pruner)
 
     def setup(self, ctx: DefenseContext) -> None:
-        self.log = ctx.log
+        self.log, self.autocast = ctx.log, ctx.autocast
         self.rival = Inverter(self.proxy, self.cut_shape, ctx.data.shape).to(ctx.device)
         self.optimizer = torch.optim.Adam(self.rival.parameters(), 5e-3)
 
@@ -79,12 +79,18 @@ class Disco(Defense):
         with torch.no_grad():
             pruned = self.pruner(self.pruner.unpruned)
         self.optimizer.zero_grad()
-        F.mse_loss(self.rival.requires_grad_(True)(pruned), x).backward()
+        self.rival.requires_grad_(True)
+        self._error(pruned, x).backward()
         self.optimizer.step()
+
+    def _error(self, pruned: Tensor, x: Tensor) -> Tensor:
+        with self.autocast():
+            guess = self.rival(pruned)
+        return F.mse_loss(guess.float(), x)
 
     def loss(self, step: Step) -> Tensor:
         # Pruning the detached activations again keeps this term away from the client.
-        guess = self.rival.requires_grad_(False)(self.pruner(self.pruner.unpruned))
-        error = F.mse_loss(guess, step.x)
+        self.rival.requires_grad_(False)
+        error = self._error(self.pruner(self.pruner.unpruned), step.x)
         self.log("proxy_mse", error)
         return -self.weight * error / step.x.var().clamp_min(1e-6)

@@ -45,6 +45,7 @@ epochs = 2
 clients = 2
 batch_size = 10
 lr = 0.05
+schedule = "steps"
 precision = "float32"
 augment = ["crop", "flip", "rotate"]
 [activations]
@@ -287,6 +288,8 @@ def federation():
     settings = {f"training__{key}": value for key, value in options.items()}
     with played([], [toys.Blank()], **settings) as (groups, _, inputs):
         yield "federation", released(inputs, *groups.values())
+    with played([], [toys.Blank()], training__schedule="linear") as (groups, _, inputs):
+        yield "linear schedule", released(inputs, *groups.values())
 
 
 def tuning():

@@ -84,6 +84,22 @@ def test_every_built_in_defense_meets_every_attack(tmp_path):
     assert all(len(board.rows) > 20 and all(row["rank"] for row in board.rows) for board in boards)
 
 
+def test_the_papers_presets_and_the_reference_board_keep_their_schedules():
+    for name in preset_names():
+        training = load_protocol(name).training
+        if name.startswith(("ressfl", "cifar100-v1")):
+            assert training.schedule == "steps"
+        elif name.startswith("kedmi") and "cifar10-" not in name:
+            assert training.schedule == "constant"
+    assert load_protocol("cifar100-v1").training.precision == "float32"
+
+
+def test_the_evaluator_does_not_take_a_papers_schedule(tmp_path):
+    stages = Arena(tmp_path, None).prepare([], ["gmi"], training__schedule="constant").plan.stages
+    schedules = {one.role: one.recipe.schedule for one in stages.values() if one.name == "Train"}
+    assert schedules == {"private": "constant", "evaluator_training": "linear"}
+
+
 def test_smoke_plays_every_built_in():
     smoke = load_protocol("smoke")
     for kind, listed in ((Defense, ["none", *smoke.defenses]), (Attack, smoke.attacks)):

@@ -103,7 +103,7 @@ def test_every_defense_acts_within_its_golden():
 
 
 def test_a_small_change_to_the_engine_asks_for_its_version(monkeypatch):
-    monkeypatch.setattr("arena.training.federated.decay", lambda progress: 0.21 ** (progress > 0.3))
+    monkeypatch.setattr("arena.training.schedules.RISING_SHARE", 0.16)
     (fault,) = faults(cases.figures_of(cases.federation))
     assert "If that is meant, raise RESULT_VERSION" in fault
 

@@ -1,7 +1,7 @@
 """Servers that watch the training or forge its gradients, and the detectors of the latter."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +12,9 @@ from arena import Attack, Defense, Forger, ForgeView, InputError, Turn, Watcher,
 from arena.attacks.fora import mmd
 from arena.cli.main import main
 from arena.defenses.splitout import outlier_factor
+from arena.engine.stages.execution import Request, execute
 from arena.engine.stages.stage import StageInputs
+from arena.engine.stages.training import Train
 from arena.leaderboards.pages.report import Report
 from arena.leaderboards.tables.wording import notes
 from arena.ranking.boards import boards_of
@@ -90,6 +92,25 @@ def test_a_watcher_leaves_the_model_bit_for_bit_and_has_none_of_its_weights(aren
     assert (set(held), held["loops"]) == ({"reconstructions", "rehearsed", "loops"}, {})
 
 
+def test_a_replay_that_rounds_otherwise_is_attacked_as_it_came_out(arena, monkeypatch):
+    tournament = arena.prepare([], [Meddler()])
+    assert tournament.play(serial=True).failed == 0
+    planned_group = last_planned_group(tournament)
+    inputs = StageInputs(tournament.plan.resolved.splits, tournament.output.results)
+    play, models = Train.play, []
+
+    def drifting(self, federation, inputs):
+        models.append(federation.clients[0].model)
+        federation.phase = replace(federation.phase, client_lr=0.1)
+        return play(self, federation, inputs)
+
+    monkeypatch.setattr(Train, "play", drifting)
+    planned_group.planned_matches[0].stage.attempt.run(inputs)
+    own = models[0].eval().client(planned_group.release.victims(inputs).floats())
+    assert torch.equal(SEEN["activations"], own)
+    assert not torch.allclose(own, inputs.tensors(planned_group.release)["activations"])
+
+
 def test_no_view_has_a_field_for_the_client_or_its_images(arena):
     shared = {"activations", "labels", "auxiliary", "auxiliary_labels", "classes", "clone"}
     assert {field.name for field in fields(ForgeView)} == shared
@@ -120,9 +141,12 @@ def test_the_client_descends_exactly_what_the_forger_returns(arena):
             model.server = torch.nn.Linear(1, model.classifier.in_features)
 
     one_step = {"epochs": 1, "clients": 1, "batch_size": 999, "weight_decay": 0.0, "lr": 0.5}
+    one_step["schedule"] = "constant"
     tournament = arena.prepare([OneWeight()], [Constant(), Constant(0.01)], training=one_step)
     splits = tournament.plan.resolved.splits
-    for planned_match in last_planned_group(tournament).planned_matches:
+    planned_group = last_planned_group(tournament)
+    execute(planned_group.release.train, splits, tournament.output.results, Request())
+    for planned_match in planned_group.planned_matches:
         planned_match.stage.attempt.run(StageInputs(splits, tournament.output.results))
     assert SEEN[0.0].unique().tolist() == [0]
     assert SEEN[0.01].unique().tolist() == pytest.approx([-0.5 * 0.01 * len(splits["private"])])

@@ -14,6 +14,8 @@ from arena.models.small import Small
 from arena.plugins.registry import lookup, registered
 from arena.training import shards
 from arena.training.augment import augment
+from arena.training.costs import client_macs
+from arena.training.deployment import Sender
 from arena.training.federated import Federation, average
 from arena.training.recipe import Blueprint, Recipe, plan_phases
 from support import rows
@@ -23,7 +25,9 @@ def federation(data, defenses=(), clients=1, epochs=1, lr=0.05, **recipe):
     ctx = Context()
     model, hooks = Blueprint(Small(0.5), 2, 0).build(defenses, data, 10, ctx.device)
     (phase,) = plan_phases(Defense(), epochs, clients, lr)
-    return Federation(model, hooks, data, 10, phase, Recipe(**recipe), ctx), model
+    return Federation(
+        model, hooks, data, 10, phase, Recipe(precision="float32", **recipe), ctx
+    ), model
 
 
 def spy(seen):
@@ -40,15 +44,23 @@ def spy(seen):
     return Spy()
 
 
-def test_one_client_learns_what_the_unsplit_model_does(digits):
+@pytest.mark.parametrize(
+    ("recipe", "rates"),
+    [
+        ({"schedule": "steps"}, [1 / 3, 2 / 3 * 0.2, 0.04]),  # Warm-up times the milestones.
+        ({"schedule": "constant"}, [1, 1, 1]),
+        ({}, [1 / 3, 2 / 3, 1, *(left / 17 for left in range(17, 0, -1))]),
+    ],
+    ids=["steps", "constant", "linear by default"],
+)
+def test_one_client_learns_what_the_unsplit_model_does(digits, recipe, rates):
     seen = {}
-    split, model = federation(digits.sample(48), [spy(seen)], batch_size=16)
+    split, model = federation(digits.sample(8 * len(rates)), [spy(seen)], batch_size=8, **recipe)
     whole = copy.deepcopy(model).train()
     list(split.epochs())
     optimizer = torch.optim.SGD(whole.parameters(), 0, 0.9, weight_decay=5e-4)
-    rates = [0.05 / 3, 0.05 * 2 / 3 * 0.2, 0.05 * 0.04]  # Warm-up times the milestones.
     for (_, x, y), rate in zip(seen["turns"], rates, strict=True):
-        optimizer.param_groups[0]["lr"] = rate
+        optimizer.param_groups[0]["lr"] = 0.05 * rate
         optimizer.zero_grad()
         F.cross_entropy(whole(x), y).backward()
         optimizer.step()
@@ -134,6 +146,21 @@ def test_augmentation_shifts_by_whole_pixels_and_mirrors():
     assert len(shifted.unique(dim=0)) > 10
     mirrored = augment(image.expand(40, -1, -1, -1), ["flip"]).unique(dim=0)
     assert torch.equal(mirrored, torch.cat([image, image.flip(3)]).unique(dim=0))
+
+
+@pytest.mark.parametrize("whole_layer", [False, True])
+def test_attention_costs_its_matrix_products_even_where_it_is_fused(whole_layer):
+    tokens, width = 6, 8
+
+    class Attention(nn.Module):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(x[:, None], x[:, None], x[:, None])
+
+    layer = nn.TransformerEncoderLayer(width, 2, width, batch_first=True)
+    send = Sender(layer if whole_layer else Attention(), []).eval()
+    projections = whole_layer * 6 * tokens * width**2
+    assert client_macs(send, torch.rand(2, tokens, width)) == 2 * tokens**2 * width + projections
+    assert torch.backends.mha.get_fastpath_enabled()
 
 
 def count(module):

@@ -15,6 +15,7 @@ class LoopState(TypedDict):
     state: tuple[str, Any]
     curves: dict[str, list[float]]
     random: dict[str, Any]
+    precision: str | None
 
 
 Loops = dict[str, LoopState]
@@ -22,10 +23,10 @@ Loops = dict[str, LoopState]
 
 
 class Monitor:
-    """The outside of a stage. This one hears nothing and keeps nothing."""
+    """It takes a stage's progress and checkpoints. This base class discards both."""
 
     def progress(self, share: float) -> None:
-        """Hear how far the running loop has come."""
+        """Note how far the running loop has come."""
 
     def checkpoint_due(self) -> bool:
         return False
@@ -51,6 +52,8 @@ class Context:
         self.curves: dict[str, list[float]] = defaultdict(list)
         self._monitor = monitor or Monitor()
         self._loops = self._monitor.load()
+        self.precision = next((loop.get("precision") for loop in self._loops.values()), None)
+        """What the stage trains in. Checkpoints keep it, so that another machine goes on alike."""
         self._earlier: Loops = {}
         self._attempt, self._started = "", 0
         self._looping = False
@@ -82,6 +85,7 @@ class Context:
                         state=capture(state),
                         curves={name: list(curve) for name, curve in self.curves.items()},
                         random=random_state(),
+                        precision=self.precision,
                     )
                 if due:  # Earlier loops will run again, since they may have set other locals.
                     self._monitor.save({loop: self._loops[loop]})

@@ -1,8 +1,9 @@
 """The defense contract: optional hooks around training and around the cut."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +31,8 @@ class DefenseContext:
     """While a phase trains, this client takes `rounds` steps in each of its `epochs`."""
     phase: "Phase | None" = None
     """The phase that is training, as the whole defense planned it."""
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Hooks run in float32. Under `with ctx.autocast():`, layers use the training's precision."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +45,8 @@ class Step:
     features: Tensor
     logits: Tensor
     progress: float
+    decay: float = 1.0
+    """The share of the learning rate that the schedule has left, not counting its warm-up."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ from arena.toolkit.muon import Muon
 from arena.toolkit.stand_in import StandIn, adam, forged_gradient, take_step
 from arena.training.augment import augment
 from arena.training.deployment import batch_size, in_batches
-from arena.training.recipe import decay
+from arena.training.schedules import decay
 
 __all__ = [
     "Critic",

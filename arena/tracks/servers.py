@@ -36,7 +36,7 @@ class AttackingServer(Server):
     def __init__(
         self, federation: Federation, attack: Any, train: Train, inputs: StageInputs
     ) -> None:
-        super().__init__(federation.server.model, federation.recipe)
+        super().__init__(federation.server.model, federation.server.precision)
         self.attack, self.seed = attack, train.seed
         self.spare, senders = _spare(train, federation, inputs)
         self.clone = Sender(self.spare.client.requires_grad_(), senders)
@@ -55,7 +55,10 @@ class AttackingServer(Server):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ServerAttack(Reconstruct):
-    """The seeded training once more, with the attack inside it. No step is kept."""
+    """It repeats the seeded training with the attack inside it, and keeps no step.
+
+    A GPU or another machine rounds differently, so the attack meets this training's own client.
+    """
 
     attacker: ClassVar[type[AttackingServer]]
 
@@ -65,6 +68,7 @@ class ServerAttack(Reconstruct):
     def run(self, inputs: StageInputs) -> tuple[Attacked, Reconstructions]:
         train, victims = self.training(inputs), self.release.victims(inputs)
         auxiliary, attack = inputs.images("auxiliary"), copy.deepcopy(self.attack)
+        inputs.ctx.precision = self.release.train.precision_used(inputs)
         with stream(self.seed, train.name):
             federation = train.federation(inputs)
             model, hooks = federation.clients[0].model, federation.clients[0].hooks
@@ -104,10 +108,10 @@ def _spare(
     model.load_state_dict(weights, strict=False)
     fit_normalisation(model, data)
     senders = []
-    for own, hers in zip(hooks.parts, federation.clients[0].hooks.parts, strict=True):
+    for own, victims in zip(hooks.parts, federation.clients[0].hooks.parts, strict=True):
         if own.in_training and overrides(own, "release"):
             own.setup(defense_context(model, data, classes, device))
-            keys = {name: key for name, key in vars(hers).items() if isinstance(key, Tensor)}
+            keys = {name: key for name, key in vars(victims).items() if isinstance(key, Tensor)}
             vars(own).update({name: key.detach().clone() for name, key in keys.items()})
             senders.append(own)
     return model, senders

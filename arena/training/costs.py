@@ -1,9 +1,12 @@
 """What one image costs the client: the bytes that it sends, and its arithmetic."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from torch.utils.module_tracker import ModuleTracker
 
@@ -12,7 +15,7 @@ from arena.training.deployment import Sender
 
 
 class _NoTracker(ModuleTracker):
-    """The usual one hooks every module's inputs, which breaks a defense's own `autograd.grad`."""
+    """Torch's tracker hooks every module's inputs, which breaks a defense's own `autograd.grad`."""
 
     def __enter__(self) -> Self:
         return self
@@ -21,12 +24,24 @@ class _NoTracker(ModuleTracker):
         pass
 
 
+@contextmanager
+def _unfused_attention() -> Iterator[None]:
+    """The counter knows only some devices' fused kernels, but it sees every matrix product."""
+    was_fast = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_fast)
+
+
 @torch.no_grad()
 def client_macs(send: Sender, images: Tensor) -> int:
     """Multiply-accumulates of convolutions and matrix products, the defense's included."""
     counter = FlopCounterMode(display=False)
     counter.mod_tracker = _NoTracker()
-    with counter:
+    with _unfused_attention(), counter:
         send.message(images)
     return round(int(counter.get_total_flops()) / 2 / len(images))
 

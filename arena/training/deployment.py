@@ -64,8 +64,11 @@ class Sender(nn.Module):
         self._masks_gradient: dict[int, bool] = {}
 
     def forward(self, x: Tensor) -> Tensor:
+        return self._through(self.parts, x)
+
+    def _through(self, parts: Sequence[Defense], x: Tensor) -> Tensor:
         z: Tensor = self.client(x)
-        for index, part in enumerate(self.parts):
+        for index, part in enumerate(parts):
             sent = release_checked(part, z, x)
             # Rounding or detaching would blind gradient attacks while hiding nothing, so the
             # gradient passes straight through (Athalye et al., 2018).
@@ -78,7 +81,7 @@ class Sender(nn.Module):
         """What crosses the cut, in its own shape and type."""
         if not self.parts:
             return self(x)  # type: ignore[no-any-return]
-        return message_of(self.parts[-1], Sender(self.client, self.parts[:-1])(x), x)
+        return message_of(self.parts[-1], self._through(self.parts[:-1], x), x)
 
     def _masks(self, index: int, z: Tensor, sent: Tensor) -> bool:
         if index not in self._masks_gradient:

@@ -5,23 +5,27 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from arena.api.context import Context
-from arena.api.defense import Judgement, Phase, Reply, Step
+from arena.api.defense import DefenseContext, Judgement, Phase, Reply, Step
 from arena.api.images import Images
 from arena.api.model import SplitModel
 from arena.api.servers import Turn
 from arena.errors import Diverged
 from arena.training import shards
 from arena.training.augment import augment
+from arena.training.finite import checking_later
 from arena.training.hooks import Hooks
-from arena.training.recipe import Recipe, decay, defense_context
-from arena.training.server import Server, precision
+from arena.training.precision import autocast, resolve_precision, shield_defenses
+from arena.training.recipe import Recipe
+from arena.training.schedules import decay, warm_up
+from arena.training.server import Server
 
 DIVERGED_LOSS = 1000.0
 ALARM = "alarm_step"
@@ -65,7 +69,9 @@ class Federation:
         self.shards = shards.deal(data.labels, phase.clients, recipe.class_share)
         self.rounds = math.ceil(max(map(len, self.shards)) / recipe.batch_size)
         self.logged: dict[str, list[Tensor | float]] = defaultdict(list)
-        self.server, self.alarm = Server(model, recipe), 0
+        ctx.precision = ctx.precision or resolve_precision(recipe.precision, ctx.device)
+        self.autocast = partial(autocast, ctx.precision, ctx.device)
+        self.server, self.alarm = Server(model, ctx.precision), 0
         server = nn.ModuleList([model.server, model.neck, model.classifier])
         self.server_optimizer = self._optimizer(server)
         shared = {id(part): part for part in (*server.modules(), *server.parameters())}
@@ -76,12 +82,23 @@ class Federation:
             for own, own_hooks in [(model, hooks), *copies]
         ]
         for client, shard in zip(self.clients, self.shards, strict=False):
-            setting = defense_context(client.model, data[shard], classes, ctx.device)
             client.hooks.setup(
-                replace(
-                    setting, log=self._log, epochs=phase.epochs, rounds=self.rounds, phase=phase
+                DefenseContext(
+                    model=client.model,
+                    data=data[shard],
+                    classes=classes,
+                    device=ctx.device,
+                    log=self._log,
+                    epochs=phase.epochs,
+                    rounds=self.rounds,
+                    phase=phase,
+                    autocast=self.autocast,
                 )
             )
+        if ctx.precision != "float32":
+            models = nn.ModuleList(client.model for client in self.clients)
+            added = {layer for client in self.clients for layer in client.hooks.layers}
+            shield_defenses(models, added, ctx.device)
 
     def _optimizer(self, module: nn.Module) -> torch.optim.Optimizer:
         # A group, because a client without weights is fine but an empty list is refused.
@@ -105,7 +122,8 @@ class Federation:
         )
         with closing(loop):  # type: ignore[type-var]
             for epoch in loop:
-                self._train_epoch(epoch)
+                with checking_later():
+                    self._train_epoch(epoch)
                 self._close_epoch(epoch + 1)
                 yield epoch + 1
                 if self.alarm:
@@ -116,21 +134,23 @@ class Federation:
         drawn = self.shards
         if len(self.clients) < len(drawn):
             drawn = [drawn[i] for i in torch.randperm(len(drawn))[: len(self.clients)]]
-        schedules = [self._schedule(shard) for shard in drawn]
+        batches, schedule = [self._batches(shard) for shard in drawn], self.recipe.schedule
         for client in self.clients:
             client.model.train()
         for index in range(self.rounds):
             done = epoch * self.rounds + index
             progress = done / (self.phase.epochs * self.rounds)
-            rate = min(1.0, (done + 1) / self.rounds) * decay(progress)
-            for number, schedule in enumerate(schedules):
-                if self._turn(number, self.data[schedule[index]], rate, progress) == "stop":
+            rate = warm_up(done, self.rounds, self.phase.epochs, schedule) * decay(
+                progress, schedule
+            )
+            for number, own in enumerate(batches):
+                if self._turn(number, self.data[own[index]], rate, progress) == "stop":
                     self.alarm = done * len(self.clients) + number + 1
                     return
             if self.recipe.average == "round" or index == self.rounds - 1:
                 average([c.model.client for c in self.clients], [len(shard) for shard in drawn])
 
-    def _schedule(self, shard: Tensor) -> Sequence[Tensor]:
+    def _batches(self, shard: Tensor) -> Sequence[Tensor]:
         if self.phase.sampling == "shuffle":
             rows = shards.batches(shard, self.recipe.batch_size, self.rounds)
             return rows.to(self.ctx.device).unbind()
@@ -143,16 +163,23 @@ class Federation:
         if empty := len(batch) == 0:
             batch = Images(torch.zeros_like(self.data.pixels[:2]), self.data.labels.new_zeros(2))
         x, y = augment(batch.floats(), self.recipe.augment), batch.labels
-        with precision(self.recipe, x):
+        with self.autocast():
             z = client.model.client(x)
         z = hooks.release(z.float(), x, training=True)
         hooks.update(x, z)
-        # On other data the client trains by herself, and has no server to suspect.
+        # On other data the client trains alone, and has no server to suspect.
         wary = self.phase.data == "private" and bool(hooks.having("judge_gradient"))
         sent, labels = (_observed(z), hooks.labels_to_send(y)) if wary else (z, y)
         answer = self.server.turn(Turn(z=sent, y=labels, client=number, progress=progress))
-        features, logits = answer.features, answer.logits
-        step = Step(x=x, y=y, z=z.contiguous(), features=features, logits=logits, progress=progress)
+        step = Step(
+            x=x,
+            y=y,
+            z=z.contiguous(),
+            features=answer.features,
+            logits=answer.logits,
+            progress=progress,
+            decay=decay(progress, self.recipe.schedule),
+        )
         losses = answer.losses + hooks.loss(step)
         client.model.zero_grad()
         hooks.backward(0 * losses if empty else losses, client.model)

@@ -4,17 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from arena.api.defense import Defense, DefenseContext, Judgement, Reply, Step, overrides
 from arena.api.model import SplitModel
 from arena.errors import Diverged, StageError, location
+from arena.training.finite import require_finite
 
 _JUDGEMENTS: tuple[Judgement, ...] = ("step", "skip", "stop")
-
-
-def _is_finite(values: Tensor) -> bool:
-    return bool(torch.isfinite(values).all())
 
 
 class Hooks:
@@ -22,6 +19,8 @@ class Hooks:
 
     def __init__(self, parts: Iterable[Defense]) -> None:
         self.parts = list(parts)
+        self.layers: list[nn.Module] = []
+        """The layers that their `build` added to the model."""
 
     def having(self, *hooks: str) -> list[Defense]:
         return [part for part in self.parts if overrides(part, *hooks)]
@@ -36,7 +35,7 @@ class Hooks:
     def release(self, z: Tensor, x: Tensor, training: bool = False) -> Tensor:
         for part in self.having("release"):
             if part.in_training or not training:
-                z = release_checked(part, z, x, training)
+                z = release_checked(part, z, x)
         return z
 
     def update(self, x: Tensor, z: Tensor) -> None:
@@ -52,8 +51,9 @@ class Hooks:
                 raise StageError(f"{blame} {type(term).__name__}; return a scalar tensor")
             if isinstance(term, Tensor) and term.shape not in ((), (1,), step.y.shape):
                 raise StageError(f"{blame} shape {tuple(term.shape)}; return a scalar tensor")
-            if step.z.is_cpu and not _is_finite(torch.as_tensor(term)) and _is_finite(step.logits):
-                raise Diverged(f"{blame} NaN or infinity")
+            require_finite(
+                torch.as_tensor(term), (Diverged, f"{blame} NaN or infinity"), step.logits
+            )
             total = total + term
         return total
 
@@ -108,8 +108,8 @@ def message_of(part: Defense, z: Tensor, x: Tensor) -> Tensor:
     return sent
 
 
-def release_checked(part: Defense, z: Tensor, x: Tensor, training: bool = False) -> Tensor:
-    """What the server's layers get."""
+def release_checked(part: Defense, z: Tensor, x: Tensor) -> Tensor:
+    """Return what the server's layers get."""
     sent, blame = message_of(part, z, x), f"{location(part.release)}: release() returned"
     if overrides(part, "server_restore"):
         sent, blame = part.server_restore(sent), f"{location(part.server_restore)}: it returned"
@@ -118,7 +118,5 @@ def release_checked(part: Defense, z: Tensor, x: Tensor, training: bool = False)
             raise StageError(f"{blame} {found}; return a tensor of z's shape, {tuple(z.shape)}")
         if z.requires_grad and not sent.requires_grad:  # Integers carry no gradient.
             sent = sent + (z - z.detach())
-    # Reading a GPU's values would stall each step; training checks its loss every epoch.
-    if (z.is_cpu or not training) and not _is_finite(sent) and _is_finite(z):
-        raise Diverged(f"{blame} NaN or infinity")
+    require_finite(sent, (Diverged, f"{blame} NaN or infinity"), z)
     return sent.to(z.dtype)

@@ -14,6 +14,8 @@ from arena.errors import location, require
 from arena.seeding import stream
 from arena.training.hooks import Hooks
 from arena.training.layout import to_channels_last
+from arena.training.precision import Precision
+from arena.training.schedules import Schedule
 
 Augmentation = Literal["crop", "flip", "rotate"]
 
@@ -29,7 +31,8 @@ class Recipe:
     participation: float = 1.0
     class_share: float | None = None
     average: Literal["epoch", "round"] = "epoch"
-    precision: Literal["float32", "bfloat16"] = "float32"
+    schedule: Schedule = "linear"
+    precision: Precision = "auto"
     fused: bool = False
 
 
@@ -50,8 +53,10 @@ class Blueprint:
         with stream(self.seed, "build"):
             model = SplitModel(self.model, self.cut, data.shape, classes)
             ctx = defense_context(model, data[:0], classes, torch.device("cpu"))
+            own = set(model.modules())
             for part in hooks.parts:
                 part.build(model, ctx)
+        hooks.layers = [layer for layer in model.modules() if layer not in own]
         to_channels_last(model, device)
         return model, hooks
 
@@ -91,8 +96,3 @@ def plan_phases(defense: Defense, epochs: int, clients: int, lr: float) -> list[
             "A defense with server_restore() must be the last in a sum that has a release()",
         )
     return phases
-
-
-def decay(progress: float) -> float:
-    """ResSFL's schedule for a run of any length: a fifth of the rate at 30%, 60% and 80%."""
-    return 0.2 ** sum(progress >= milestone for milestone in (0.3, 0.6, 0.8))

@@ -1,16 +1,14 @@
 """The seam at the cut: the server's turn in training."""
 
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from arena.api.model import SplitModel
 from arena.api.servers import Turn
-from arena.training.recipe import Recipe
+from arena.training.precision import autocast
 
 
 @dataclass(frozen=True)
@@ -23,25 +21,19 @@ class Answer:
     logits: Tensor
 
 
-def precision(recipe: Recipe, like: Tensor) -> AbstractContextManager[Any]:
-    """For the model's own layers. Defenses, losses and what crosses the cut stay in float32."""
-    if recipe.precision == "float32":  # Even a disabled autocast refuses some devices.
-        return nullcontext()
-    return torch.autocast(like.device.type, torch.bfloat16)
-
-
 class Server:
-    """The honest one. A watcher or a forger takes its place by overriding `turn`."""
+    """The honest server. A watcher or a forger takes its place by overriding `turn`."""
 
-    def __init__(self, model: SplitModel, recipe: Recipe) -> None:
-        self.model, self.recipe = model, recipe
+    def __init__(self, model: SplitModel, precision: str) -> None:
+        self.model, self.precision = model, precision
 
     def turn(self, turn: Turn) -> Answer:
-        with precision(self.recipe, turn.z):
+        with autocast(self.precision, turn.z.device):
             features, logits = self.model.finish(turn.z)
-        task = F.cross_entropy(logits.float(), turn.y, reduction="none")
-        return Answer(task, task, features.float(), logits.float())
+        features, logits = features.float(), logits.float()
+        task = F.cross_entropy(logits, turn.y, reduction="none")
+        return Answer(task, task, features, logits)
 
     def state(self) -> Any:
-        """Whatever else than the model must survive an interruption."""
+        """Return what must survive an interruption, besides the model."""
         return None

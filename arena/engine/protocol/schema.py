@@ -54,10 +54,11 @@ class TrainingSection(Section):
     average: Literal["epoch", "round"] = "epoch"
     batch_size: Annotated[int, Field(ge=2, lt=ENDLESS)] = 128
     lr: Positive = 0.05
+    schedule: Literal["linear", "steps", "constant"] = "linear"
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: Annotated[float, Field(ge=0)] = 5e-4
     augment: list[Literal["crop", "flip", "rotate"]] = []
-    precision: Literal["float32", "bfloat16"] = "float32"
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
     fused: bool = False
 
 

@@ -17,7 +17,7 @@ from arena.engine.stages.stage import Kind
 from arena.engine.stages.training import Train
 from arena.errors import require
 from arena.training.devices import bytes_per_image
-from arena.training.server import precision
+from arena.training.precision import autocast, resolve_precision, shield_defenses
 
 # Measuring builds the model, which is not worth the time for everyday batches.
 MEASURED_FROM = 1024
@@ -46,7 +46,8 @@ def _bytes_per_image(stage: Train, splits: Splits) -> int:
     with suppress(Exception):  # The stage itself reports a plugin's fault, and fails alone.
         data, classes = splits[stage.role], splits.classes(stage.role)
         defenses = training_parts(stage.phase.defense)
-        model = stage.blueprint.build(defenses, data, classes, torch.device("cpu"))[0]
-        with precision(stage.recipe, data.pixels):
+        model, hooks = stage.blueprint.build(defenses, data, classes, cpu := torch.device("cpu"))
+        shield_defenses(model, hooks.layers, cpu)
+        with autocast(resolve_precision(stage.recipe.precision, cpu), cpu):
             return bytes_per_image(lambda count: model(data[:count].floats()))
     return 1

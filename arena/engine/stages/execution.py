@@ -22,6 +22,7 @@ from arena.store.cache import StageCache, StageResult
 from arena.store.codec import pack, unpack
 from arena.store.volume import StoreError
 from arena.training import devices
+from arena.training.finite import checking_later, raise_pending
 
 
 class OutOfMemory(str):
@@ -59,6 +60,7 @@ class _StoreMonitor(Monitor):
         return time.monotonic() - self.saved >= self.interval
 
     def save(self, checkpoint: Loops) -> None:
+        raise_pending()  # A resumed stage would not know what went wrong before.
         seconds = time.monotonic() - self.started
         self.results.save_checkpoint(self.key, pack([checkpoint, seconds]))
         self.saved = time.monotonic()
@@ -145,7 +147,7 @@ def _run(
     monitor = _StoreMonitor(stage.key, results, request.checkpoint_seconds, report)
     ctx = Context(device, monitor=monitor)
     # Not the key: every defense then meets the same shards and batches, which steadies ranks.
-    with stream(stage.seed, stage.name):
+    with stream(stage.seed, stage.name), checking_later():
         values, tensors = stage.run(StageInputs(splits, results, ctx))
     content = pack(tensors)
     stage_result = StageResult(
@@ -160,6 +162,7 @@ def _run(
             "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
             "gpus": os.environ.get("CUDA_VISIBLE_DEVICES", ""),
             "threads": request.cpu,
+            "precision": ctx.precision or "float32",
         },
         tensors=checksum(content),
     )

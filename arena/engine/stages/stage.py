@@ -14,11 +14,11 @@ from arena.data.splits import Splits
 from arena.errors import StageError
 from arena.hashing import digest
 from arena.plugins.identity import identify
-from arena.store.cache import StageCache
+from arena.store.cache import StageCache, StageResult
 from arena.store.codec import unpack
 
 # Raise this when the engine, the toolkit or a built-in model changes results. It starts new boards.
-RESULT_VERSION = 1
+RESULT_VERSION = 2
 
 Kind = Literal["train", "prepare", "attack", "score"]
 V_co = TypeVar("V_co", covariant=True)
@@ -127,6 +127,11 @@ class StageInputs:
     def images(self, role: str) -> Images:
         return self.splits[role].to(self.ctx.device)
 
+    def stage_result(self, stage: AnyStage) -> StageResult:
+        if (stage_result := self.cache.stage_result(stage.key)) is None:
+            raise _damaged(stage)
+        return stage_result
+
     def values(self, stage: Stage[V, Any]) -> V:
         if (values := stage.stored_values(self.cache)) is None:
             raise _damaged(stage)
@@ -134,11 +139,7 @@ class StageInputs:
 
     def tensors(self, stage: Stage[Any, T]) -> T:
         if stage.key not in self._opened:
-            stage_result = self.cache.stage_result(stage.key)
-            if (
-                stage_result is None
-                or (content := self.cache.tensors(stage.key, stage_result)) is None
-            ):
+            if (content := self.cache.tensors(stage.key, self.stage_result(stage))) is None:
                 raise _damaged(stage)
             self._opened[stage.key] = unpack(content)
         tensors: T = self._opened[stage.key]

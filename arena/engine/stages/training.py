@@ -70,10 +70,15 @@ class Train(Stage[TrainingLog, States]):
         defenses = training_parts(self.phase.defense)
         model, hooks = self.blueprint.build(defenses, data, classes, ctx.device)
         if self.previous:
+            ctx.precision = ctx.precision or self.previous.precision_used(inputs)
             self._inherit(model, inputs.tensors(self.previous)["final"]["weights"])
         if self.phase.fit_normalisation:
             fit_normalisation(model, data)
         return Federation(model, hooks, data, classes, self.phase, self.recipe, ctx)
+
+    def precision_used(self, inputs: StageInputs) -> str:
+        """What `auto` meant on the machine that ran this stage. Later phases and replays follow."""
+        return str(inputs.stage_result(self).machine["precision"])
 
     def play(self, federation: Federation, inputs: StageInputs) -> States:
         model, hooks = federation.clients[0].model, federation.clients[0].hooks

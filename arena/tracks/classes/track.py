@@ -1,6 +1,7 @@
 """The class track."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from arena.api.attack import Attack
@@ -111,7 +112,8 @@ def _calibration(graph: Graph) -> Calibrate:
         0,
         blueprint=Blueprint(_evaluator(resolved), 1, 0),
         phase=phase,
-        recipe=resolved.solo_recipe,
+        # A judge should be as good as its epochs allow, whatever a paper did with its targets.
+        recipe=replace(resolved.solo_recipe, schedule="linear"),
         role="evaluator_training",
     )
     return graph.add(Calibrate, "measure the evaluator", 0, evaluator=evaluator)

@@ -16,6 +16,7 @@ from arena.seeding import stream
 from arena.tracks.activations.stages import MatchPictures, Measure, Measured
 from arena.tracks.servers import AttackingServer, ServerAttack
 from arena.training.federated import ALARM
+from arena.training.finite import require_finite
 from arena.training.recipe import defense_context
 from arena.training.server import Answer
 
@@ -34,8 +35,7 @@ class Forging(AttackingServer):
         blame = f"{location(self.attack.forge)}: forge() must return"
         if not isinstance(gradient, Tensor) or gradient.shape != turn.z.shape:
             raise StageError(f"{blame} a tensor of z's shape, {tuple(turn.z.shape)}")
-        if gradient.is_cpu and not gradient.isfinite().all():
-            raise StageError(f"{blame} finite values")
+        require_finite(gradient, (StageError, f"{blame} finite values"))
         honest = super().turn(replace(turn, z=turn.z.detach()))
         # Times the batch, since the client descends the mean of these.
         forged = len(gradient) * (turn.z * gradient.detach()).flatten(1).sum(1)
@@ -86,9 +86,7 @@ class MeasureAlarms(Measure):
 
     def run(self, inputs: StageInputs) -> tuple[Measured, MatchPictures]:
         measured, pictures = super().run(inputs)
-        attempt = inputs.cache.stage_result(self.attempt.key)
-        assert attempt is not None
-        step = next(iter(attempt.curves.get(ALARM, [])), None)
+        step = next(iter(inputs.stage_result(self.attempt).curves.get(ALARM, [])), None)
         alarms = {
             "caught": float(step is not None),
             "alarm_step": step,
