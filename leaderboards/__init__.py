@@ -1,1 +1,1 @@
-"""Showing ranked boards in the terminal, in pages and in MLflow."""
+"""This package shows ranked boards in the terminal, in pages and in MLflow."""

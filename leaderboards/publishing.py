@@ -1,4 +1,4 @@
-"""Sending results to MLflow and to the report, without ever holding up a tournament."""
+"""This module sends results to MLflow and to the reports, and never holds up a tournament."""
 
 import functools
 import queue
@@ -22,12 +22,12 @@ from arena.store.roster import Roster
 
 
 class Publisher:
-    """Logs matches from a thread as they finish, and the boards at the end."""
+    """A thread logs the matches as they finish. The boards are logged at the end."""
 
     def __init__(self, output: Output) -> None:
         self.output, self.tracking = output, Tracking(output.folder)
         self.links: dict[tuple[str, str], str] = {}
-        """By board and track."""
+        """Each board and track has a link to its page in MLflow."""
         self._matches: dict[str, MatchRuns] = {}
         self._queue: queue.SimpleQueue[tuple[BoardInfo, Match, Roster] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._log_queued, daemon=True)
@@ -82,7 +82,7 @@ class Publisher:
         return True
 
     def finish(self, run: Sequence[StoredBoard], also: Sequence[StoredBoard] = ()) -> None:
-        """Write the reports, and bring MLflow level with the store."""
+        """Write the reports, and bring MLflow up to date with the store."""
         if self._thread.is_alive():
             self._stop(patience=None)
         self.claim({played.info.id: () for played in run})
@@ -98,7 +98,6 @@ class Publisher:
     def _sync(self, played: StoredBoard) -> None:
         matches = self._runs(played.info)
         boards = rank_all(played.info, matches.sync(played.roster))
-
         if not boards:
             return
         report, saved = Report(boards, self.output.results), self._reports.get(played.info.id)

@@ -1,7 +1,6 @@
 """`arena board`."""
 
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from arena.cli.options import DEFAULT_OUT, Attacks, Columns, Defenses, Force, Format, Out, Track
@@ -55,19 +54,9 @@ def main(
     run = run[-1].with_neighbours() if all else run
     tracks = by_track([one for played in run for one in boards_of(played)], track)
     boards = only([one for own in tracks for one in own], defense)
-    attacks = [s.roster.entries[v] for b in boards for s in b.standings[:1] for v, _ in s.opponents]
-    require_known(attack, attacks, "attack")
-    like = Listing(
-        boards,
-        matches=matches,
-        columns=column_names(columns),
-        attacks=attack,
-        filtered=bool(defense),
-        name_boards=all,
-    )
-    listings = [one for own in by_track(boards) if (one := replace(like, boards=own)).lines]
-    # Columns are a track's own, so they choose those that have them.
-    listings = [listing for listing in listings if listing.has_columns] or listings
+    require_known(attack, [entry for one in boards for entry in one.attacks], "attack")
+    like = Listing(boards, matches, column_names(columns), attack, bool(defense), name_boards=all)
+    listings = like.per_track()
     if format == "html" or figures:
         from arena.leaderboards.pages.report import REPORT, Report
 
@@ -83,6 +72,5 @@ def main(
         if format == "html":
             sys.stdout.buffer.write(files[REPORT])
     if format != "html":
-        tables = [listing.table() for listing in listings]
-        formats.write(format, tables, listings[0].rows())
+        formats.write(format, [listing.table() for listing in listings], listings[0].rows())
     return 0

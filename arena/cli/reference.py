@@ -2,9 +2,8 @@
 
 import shlex
 import tempfile
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import App, Parameter
 
@@ -19,8 +18,13 @@ from arena.cli.options import (
     Serial,
     Track,
 )
-from arena.errors import StageError, require
+from arena.errors import require
+from arena.notices import notice
 
+if TYPE_CHECKING:
+    from arena.leaderboards.reference.submissions import Submission
+
+MISMATCH = 3
 main = App(help="Show the reference boards, or join one.", version_flags=())
 
 
@@ -39,7 +43,6 @@ def show(
     from arena.leaderboards.reference.site import table_of
     from arena.leaderboards.tables import formats
     from arena.leaderboards.tables.listing import Listing, column_names
-    from arena.ranking.selection import by_track
 
     if board is None:
         for one in load_references(records):
@@ -47,11 +50,9 @@ def show(
         return 0
     reference = load_reference(board, records)
     require(bool(reference.boards), f"{reference.name} has not been played")
-    boards = [one for own in by_track(reference.boards, track) for one in own]
-    columns = column_names(columns)
-    boards = [b for b in boards if Listing([b], columns=columns).has_columns] or boards
-    tables = [table_of(reference, one, columns) for one in boards]
-    formats.write(format, tables, Listing(boards[:1], columns=columns).rows())
+    listings = Listing(reference.boards, columns=column_names(columns)).per_track(track)
+    tables = [table_of(reference, one.boards[0], one.columns) for one in listings]
+    formats.write(format, tables, listings[0].rows())
     return 0
 
 
@@ -98,7 +99,6 @@ def play(
         data: A copy of the board's images.
         publish: For maintainers: put it on the board.
     """
-    from arena.cli import submissions
     from arena.leaderboards.reference.board import MAINTAINERS, load_reference
     from arena.leaderboards.reference.records import RECORD_FILES
     from arena.leaderboards.reference.site import INDEX, build_site, site_patterns, table_of
@@ -115,34 +115,30 @@ def play(
     by = by or MAINTAINERS
     require(publish or by != MAINTAINERS, "Say whom the board should credit: --by NAME")
     home = Path(to).expanduser()
-    folder = Folder(home, force, private=not (reference.info and reference.info.pictures_may_leave))
+    folder = Folder(home, force, private=not reference.shares_pictures)
     pages = Folder(home / "site", force, private=False)
-    (reference.writable(reference.info, force) if publish else folder).claim(RECORD_FILES)
+    (reference.writable(force) if publish else folder).claim(RECORD_FILES)
     pages.claim([] if publish else site_patterns(reference.name))
     from arena.engine.refereeing import Referee  # torch is slow to import.
 
     source = Path(plugin).expanduser() if plugin else None
     referee = Referee(reference, out, source, by, data, serial, force)
-    if attack:
-        control, *entries = referee.attack(attack, defense)
-    else:
-        control, *entries = referee.defend(defense, track)
-    faults = list(submissions.check(reference, control))
+    submission = referee.attack(attack, defense) if attack else referee.defend(defense, track)
     if publish:
-        renew = UNDEFENDED in defense and not attack
-        return submissions.publish(reference, referee.info, control, entries, faults, force, renew)
-    joined = reference.with_entries(entries, referee.info)
-    tracks = {run.track for run in control.record.runs}
-    for ranked in (one for one in joined.boards if one.track.name in tracks):
+        return _publish(submission, force, renew=UNDEFENDED in defense and not attack)
+    joined = submission.on_board()
+    for ranked in (one for one in joined.boards if one.track.name in submission.control.tracks):
         formats.print_table(table_of(joined, ranked))
         print(one_line(explaining.finding(ranked)), end="\n\n")
-    for entry in entries:
-        print(f"Record: {shlex.quote(str(entry.write(folder)))}")
+    for path in submission.write(folder):
+        print(f"Record: {shlex.quote(str(path))}")
     pages.write(build_site([joined]), replacing=site_patterns(reference.name))
     print(f"The board with your entry: {pages.path / INDEX}")
-    return submissions.exit_status(
-        faults, "Your ranks may be off. Compare your versions with constraints.txt"
-    )
+    if _report(submission, "Mismatch"):
+        notice("Your ranks may be off. Compare your versions with constraints.txt")
+        return MISMATCH
+    notice("The undefended model scores as its record does")
+    return 0
 
 
 @main.command
@@ -161,38 +157,32 @@ def verify(
         record: The submitted .json file.
         out: An output folder to resume in, if not a fresh one.
     """
-    from arena.cli import submissions
-    from arena.leaderboards.reference.agreement import disagreements
-    from arena.leaderboards.reference.board import MAINTAINERS, load_reference
-    from arena.leaderboards.reference.records import RECORD_FILES, read_record
-    from arena.store.records import UNDEFENDED
+    from arena.leaderboards.reference.records import RECORD_FILES
+    from arena.leaderboards.reference.submissions import read_submitted
 
     path = Path(record).expanduser()
-    submitted = read_record(path)
-    reference = load_reference(submitted.reference, records)
-    require(not reference.about.closed, reference.about.closed)
-    reference.require_fitting(submitted, path)
-    require(submitted.entry.label != UNDEFENDED, "The undefended model is no submission")
-    require(submitted.by != MAINTAINERS, f"A submission is not by {MAINTAINERS}; play it with --by")
-    reference.writable(reference.info, force).claim(RECORD_FILES)
+    reference, claimed = read_submitted(path, records)
+    reference.writable(force).claim(RECORD_FILES)
     from arena.engine.refereeing import Referee
 
-    plugin = path.parent / submitted.source if submitted.source else None
-    with tempfile.TemporaryDirectory() as fresh:  # No cache, so that all of it is played.
-        referee = Referee(reference, out or fresh, plugin, submitted.by, serial=serial, force=force)
-        control, *replays = referee.replay(submitted)
-    if [one.record.entry.version for one in replays] != [submitted.entry.version]:
-        raise StageError(f"The plugin is not the one that {path} was played with")
-    (replay,) = replays
-    faults = [
-        *submissions.check(reference, control),
-        *disagreements(submitted, replay.record, reference),
-    ]
-    claimed, met = (
-        {(run.track, run.defense) for run in r.runs} for r in (submitted, replay.record)
-    )
-    faults += ["An entry that it met has been replaced; it must be played again"] * (claimed != met)
-    confirmed = replace(replay.record, submitted_from=submitted.runs[0].hardware)
-    return submissions.publish(
-        reference, referee.info, control, [replace(replay, record=confirmed)], faults, force
-    )
+    plugin = path.parent / claimed.source if claimed.source else None
+    with tempfile.TemporaryDirectory() as fresh:  # It has no cache, so everything is played.
+        referee = Referee(reference, out or fresh, plugin, claimed.by, serial=serial, force=force)
+        return _publish(referee.replay(claimed), force)
+
+
+def _publish(submission: "Submission", force: bool, renew: bool = False) -> int:
+    if _report(submission, "Renewed" if renew else "Mismatch") and not renew:
+        notice("Nothing was added to the board")
+        return MISMATCH
+    for path in submission.publish(force, renew):
+        print(f"On the board: {path}")
+    return 0
+
+
+def _report(submission: "Submission", word: str) -> bool:
+    """Print the submission's mismatches, and return whether it has any."""
+    mismatches = list(submission.mismatches())
+    for mismatch in mismatches:
+        notice(f"{word}. {mismatch}")
+    return bool(mismatches)

@@ -10,9 +10,8 @@ from safetensors.numpy import load
 from arena.errors import InputError, require, unknown
 from arena.ranking.boards import Board, boards_of, place_of
 from arena.ranking.commands import replay_advice
-from arena.ranking.rows import Row
 from arena.ranking.selection import by_track, names
-from arena.ranking.standings import Standing
+from arena.ranking.standings import Row, Standing
 from arena.ranking.studies import described, differences
 from arena.store.output import StoredBoard
 from arena.store.records import Match

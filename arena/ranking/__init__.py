@@ -1,1 +1,1 @@
-"""From the records of a board to its ranks. The rules are in docs/rules.md."""
+"""This package ranks a board's records. The rules are in docs/rules.md."""

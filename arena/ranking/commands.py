@@ -1,4 +1,4 @@
-"""The commands that play a board's entries again."""
+"""This module writes the commands that play a board's entries again."""
 
 import shlex
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ FROM_PYTHON = "from Python, which passed objects that no command can name"
 
 
 def spec_of(entry: Entry, info: BoardInfo) -> str:
-    """It names what the protocol's defaults, which a later run may have changed, do not give."""
+    """Write the entry's SPEC. A later run may have changed the defaults, so it overrides them."""
     specs = []
     for part in entry.parts:
         defaults = info.protocol.get("defaults", {}).get(part.name, {})
@@ -20,7 +20,7 @@ def spec_of(entry: Entry, info: BoardInfo) -> str:
 
 
 def run_command(info: BoardInfo, entries: Iterable[Entry], seeds: int) -> list[str] | None:
-    """None if no command can play them."""
+    """Return the command's words, or None if no command can play these entries."""
     specs: dict[str, list[str]] = {"defense": [], "attack": []}
     for entry in entries:
         if entry.spec is None or info.from_python:
@@ -40,6 +40,6 @@ def run_command(info: BoardInfo, entries: Iterable[Entry], seeds: int) -> list[s
 def replay_advice(
     info: BoardInfo, place: Sequence[str], entries: Iterable[Entry], seeds: int
 ) -> str:
-    """How to play these entries on this very board. `place` has the arguments that find it."""
+    """Say how to play these entries on this board. `place` has the arguments that find it."""
     words = run_command(info, entries, seeds)
     return f"Run: {shlex.join([*words, *place])}" if words else f"Play it again {FROM_PYTHON}"

@@ -1,27 +1,25 @@
-"""The fields of a board's rows and of its matches', which are its JSON."""
+"""This module builds the rows of a board and of its matches, which are the board's JSON."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
 from arena.notices import examples
-from arena.ranking.standings import AttackResults, Standing
+from arena.ranking.standings import AttackResults, Row, Standing
 from arena.ranking.statistics import half_width, sampling_error
 from arena.store.records import UNDEFENDED, BoardInfo, Entry, Match, Search
 from arena.store.tracks import Column
-
-Row = dict[str, Any]
 
 
 def standing_row(
     standing: Standing, control: Standing | None, info: BoardInfo, uninformative: Sequence[str]
 ) -> Row:
-    """All but what depends on the other entries: its rank, its ties and the Pareto front."""
+    """The rank, the ties and the Pareto front depend on other entries, and are set later."""
     track, accuracies, lost = standing.track, standing.accuracies, None
     status, reason = problem(standing, info.accuracy_budget)
     if control and accuracies and accuracies.keys() <= control.accuracies.keys():
-        # Rounded, so that losing exactly the budget is within it.
+        # Rounding keeps a loss of exactly the budget within it.
         lost = round(100 * fmean(control.accuracies[s] - a for s, a in accuracies.items()), 9)
     elif reason is None:
         reason = "the undefended model has no result to price it against"
@@ -59,6 +57,7 @@ def standing_row(
     flags |= _price_flags(standing, lost, info)
     validated = [search.points_lost or 0 for search in standing.searches]
     price = round(fmean(validated), 9) if validated else lost
+    guarantees = {match.guarantee for match in result.matches if match.guarantee}
     intervals = {f"{c.name}_ci": half_width(result.values(c.name)) for c in track.columns}
     return row | {
         "status": "ranked" if price <= info.accuracy_budget else "over_budget",
@@ -69,32 +68,33 @@ def standing_row(
         **{name: value for name, value in intervals.items() if name in row},
         **_effort(result.matches),
         "flags": sorted(flags),
-        "guarantee": "; ".join(sorted({m.guarantee for m in result.matches if m.guarantee}))
-        or None,
+        "guarantee": "; ".join(sorted(guarantees)) or None,
     }
 
 
-def match_row(standing: Standing, match: Match) -> Row:
-    counts = standing.roster.counts(match)
-    series = AttackResults(standing.track, [match] if counts else [])
+def match_rows(standing: Standing) -> Iterator[Row]:
+    label, every = standing.roster.label, [*standing.matches, *standing.unused]
     scores = ["accuracy", *(c.name for c in standing.track.columns if not c.best_of)]
-    return {
-        "defense": standing.name,
-        "attack": standing.roster.label(match.attack),
-        "seed": match.seed,
-        "epoch": match.epoch,
-        "status": match.status if counts else "stale",
-        "parameters": _parameters(standing.entry, match.search),
-        **{name: next(iter(series.values(name)), None) for name in scores},
-        **_effort(series.matches),
-        "seconds": match.seconds,
-        "flags": match.flags,
-        "error": match.error,
-    }
+    for match in sorted(every, key=lambda m: (label(m.attack), m.seed, m.epoch or math.inf)):
+        counts = standing.roster.counts(match)
+        results = AttackResults(standing.track, [match] if counts else [])
+        yield {
+            "defense": standing.name,
+            "attack": label(match.attack),
+            "seed": match.seed,
+            "epoch": match.epoch,
+            "status": match.status if counts else "stale",
+            "parameters": _parameters(standing.entry, match.search),
+            **{name: next(iter(results.values(name)), None) for name in scores},
+            **_effort(results.matches),
+            "seconds": match.seconds,
+            "flags": match.flags,
+            "error": match.error,
+        }
 
 
 def _costs(standing: Standing, control: Standing | None, info: BoardInfo) -> Row:
-    """Means over seeds, since a tuned setting may differ between them."""
+    """Costs are means over seeds, since a tuned setting may differ between them."""
     own, plain = standing.cost("training_seconds"), control and control.cost("training_seconds")
     sizes = {name: standing.cost(name) for name in ("bytes_sent", "client_macs")}
     return {
@@ -123,13 +123,12 @@ def _price_flags(standing: Standing, lost: float, info: BoardInfo) -> set[str]:
         return {"near_budget"} if abs(beyond) <= 100 * error else set()
     # Both the validation images and the test images are a sample.
     error = math.hypot(error, sampling_error(standing.accuracy, info.image_counts["validation"]))
-    return flags | (
-        {"worse_on_test"} if beyond > 100 * error and "nothing_fits" not in flags else set()
-    )
+    is_worse = beyond > 100 * error and "nothing_fits" not in flags
+    return flags | {"worse_on_test"} if is_worse else flags
 
 
 def problem(standing: Standing, budget: float) -> tuple[str, str | None]:
-    """The status of an entry that cannot be ranked, and the reason if there is one."""
+    """Return a status and the reason why the entry has no rank. The reason is None if it has."""
     label = standing.roster.label
     if standing.is_stale:
         return "stale", "its code has changed since it played"
@@ -149,12 +148,12 @@ def _score(standing: Standing, column: Column) -> float | None:
         return AttackResults(standing.track, standing.counted).mean(column.name)
     if column.best_of is None:
         return standing.result.mean(column.name)
-    means = (series.mean(column.best_of) for series in standing.series.values())
+    means = (results.mean(column.best_of) for results in standing.results.values())
     return min((mean for mean in means if mean is not None), key=column.privacy, default=None)
 
 
 def _effort(matches: Sequence[Match]) -> Row:
-    """Over seeds: the largest budget and last gain. It has converged only if every seed has."""
+    """Take the seeds' largest budget and gain. An attack has converged if every seed has."""
     efforts = [match.effort for match in matches if match.effort]
     gains = [effort.last_gain for effort in efforts if effort.last_gain is not None]
     verdicts = {effort.converged for effort in efforts}

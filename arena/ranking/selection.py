@@ -1,4 +1,4 @@
-"""Choosing a track, and cutting boards down to the entries that a filter names."""
+"""This module chooses a track, and cuts boards down to the entries that a filter names."""
 
 import re
 from collections.abc import Sequence
@@ -11,9 +11,9 @@ from arena.store.records import Entry
 
 
 def by_track(boards: Sequence[Board], track: str | None = None) -> list[list[Board]]:
-    """The boards of each track that was played, or of the named one."""
+    """Group the boards by track. With `track`, only that group is returned."""
     require(bool(boards), "The board has no entries; use arena run")
-    order = dict.fromkeys(track.name for board in boards for track in board.info.tracks)
+    order = dict.fromkeys(one.name for board in boards for one in board.info.tracks)
     grouped = {name: [board for board in boards if board.track.name == name] for name in order}
     played = {name: own for name, own in grouped.items() if own}
     if track is not None and track not in played:
@@ -32,6 +32,10 @@ def names(pattern: str, entry: Entry) -> bool:
     return family == entry.family and all(k in own and own[k] == v for k, v in typed.items())
 
 
+def passes(patterns: Sequence[str], entry: Entry) -> bool:
+    return not patterns or any(names(pattern, entry) for pattern in patterns)
+
+
 def require_known(patterns: Sequence[str], entries: Sequence[Entry], role: str) -> None:
     for pattern in patterns:
         if not any(names(pattern, entry) for entry in entries):
@@ -39,22 +43,10 @@ def require_known(patterns: Sequence[str], entries: Sequence[Entry], role: str) 
 
 
 def only(boards: Sequence[Board], patterns: Sequence[str]) -> list[Board]:
-    """With just these defenses. They keep the ranks that they have among all."""
+    """Keep the defenses that a pattern names, if there is any. Their ranks do not change."""
     require_known(patterns, [s.entry for board in boards for s in board.standings], "defense")
-    kept = []
-    for board in boards:
-        places = [
-            place
-            for place, standing in enumerate(board.standings)
-            if not patterns or any(names(pattern, standing.entry) for pattern in patterns)
-        ]
-        if places:
-            kept.append(
-                replace(
-                    board,
-                    standings=[board.standings[place] for place in places],
-                    rows=[board.rows[place] for place in places],
-                    played=[board.played[place] for place in places],
-                )
-            )
-    return kept
+    kept = (
+        replace(board, standings=[s for s in board.standings if passes(patterns, s.entry)])
+        for board in boards
+    )
+    return [board for board in kept if board.standings]

@@ -1,4 +1,4 @@
-"""How several boards differ, and which of them lie along one key."""
+"""This module finds how several boards differ, and which of them lie along one key."""
 
 import json
 from collections import defaultdict
@@ -9,7 +9,7 @@ from arena.engine.protocol.schema import flattened
 from arena.ranking.boards import Board
 from arena.store.records import BoardInfo
 
-# These name no board, so they are never why two differ.
+# These keys are no part of a board's id, so they never explain why two boards differ.
 _REMARKS = ("name", "note", "data.root", "share_pictures", "scores", "skip_uninstalled")
 # These follow from the preset, and matter only where nothing else tells boards apart.
 _DETAILS = ("defaults.", "training.min_steps", "accuracy_budget")
@@ -24,7 +24,7 @@ def _signature(values: dict[str, Any], keys: Sequence[str]) -> str:
 
 
 def differences(infos: Sequence[BoardInfo]) -> dict[str, dict[str, Any]]:
-    """For each board's id, its value of every key in which the boards differ."""
+    """Map each board's id to its value of every key in which the boards differ."""
     if len({info.id for info in infos}) < 2:
         return {info.id: {} for info in infos}
     typed = {info.id: _typed(info) for info in infos}
@@ -58,7 +58,7 @@ def _place(value: Any) -> tuple[bool, float, str]:
 
 
 def series(boards: Sequence[Board]) -> Iterator[tuple[str, list[Board]]]:
-    """Each key, with each set of one track's boards that differ in it alone."""
+    """Yield each key with each set of one track's boards that differ in that key alone."""
     typed = {board.info.id: _typed(board.info) for board in boards}
     keys = _differing(list(typed.values()))
     for key in keys:
@@ -66,7 +66,7 @@ def series(boards: Sequence[Board]) -> Iterator[tuple[str, list[Board]]]:
         for board in in_order(boards):
             groups[_signature(typed[board.info.id], others), board.track.ranks_by].append(board)
         for group in groups.values():
-            # Other images under the same name, say, leave two boards at one value.
+            # Two boards can share a value, as when the images changed. The later one is kept.
             latest = sorted(group, key=lambda board: board.info.played)
             kept = {_signature(typed[board.info.id], [key]): board.info.id for board in latest}
             if len(kept) > 1:

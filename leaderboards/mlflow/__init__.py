@@ -1,1 +1,1 @@
-"""Boards and matches in MLflow, and the server behind `arena ui`."""
+"""This package shows boards and matches in MLflow, and serves them for `arena ui`."""

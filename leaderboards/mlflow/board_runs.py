@@ -1,4 +1,4 @@
-"""A board as an MLflow experiment: one run per defense, behind a saved view that shows ranks."""
+"""A board is an MLflow experiment, with a run for each defense and a saved view of the ranks."""
 
 import math
 import time
@@ -9,17 +9,15 @@ from typing import Any
 
 from arena.hashing import digest
 from arena.leaderboards.mlflow import saved_views
-from arena.leaderboards.mlflow.match_runs import MatchRuns, magnified, mlflow_key
-from arena.leaderboards.pages.pictures import thumbnail
+from arena.leaderboards.mlflow.match_runs import MatchRuns, magnified
+from arena.leaderboards.mlflow.tracking import mlflow_key
 from arena.leaderboards.pages.report import REPORT, Report
 from arena.leaderboards.tables import explaining, wording
 from arena.leaderboards.tables.formats import markdown_text
 from arena.ranking.boards import Board
-from arena.ranking.rows import Row
 from arena.ranking.standings import Standing
 from arena.store.folder import PRIVATE_PICTURES
 from arena.store.records import UNDEFENDED
-from arena.store.tracks import TrackInfo
 
 _VIEW = "board"
 _DIGITS, _LISTED, _DESCRIPTION = 4, 20, 5000
@@ -30,23 +28,24 @@ _RELOADING = (
 )
 
 
-def _metrics(row: Row, track: TrackInfo) -> dict[str, float]:
+def _metrics(standing: Standing) -> dict[str, float]:
     return {
         mlflow_key(name): float(f"{value:.{_DIGITS}g}" if isinstance(value, float) else value)
-        for name, value in (row | magnified(row, track)).items()
+        for name, value in (standing.row | magnified(standing.row, standing.track)).items()
         if isinstance(value, int | float) and not isinstance(value, bool)
     }
 
 
-def _age(standing: Standing, row: Row) -> int:
-    """In milliseconds. MLflow's own pages put the newest run first, so a better row is younger.
+def _age(standing: Standing) -> int:
+    """MLflow puts the newest run first, so a better row is some milliseconds younger.
 
-    It depends on this row alone, since a run's start cannot be changed when a rival arrives.
+    The age depends on this row alone, since a run's start cannot be changed when a rival arrives.
     """
-    if not row["rank"]:
+    if not standing.row["rank"]:
         return 3 * _BAND
     within = _BAND / 2 - _BAND / 100 * math.asinh(1e6 * standing.privacy)
-    return round(min(max(within, 0), _BAND)) + (_BAND if row["status"] == "over_budget" else 0)
+    band = _BAND if standing.row["status"] == "over_budget" else 0
+    return band + round(min(max(within, 0), _BAND))
 
 
 class BoardRuns:
@@ -60,20 +59,17 @@ class BoardRuns:
 
     @property
     def link(self) -> str:
-        """Relative to the server."""
+        """The link is relative to the server."""
         return saved_views.link(self.experiment, _VIEW)
 
     def sync(self, report: Report, tracks: Sequence["BoardRuns"]) -> None:
-        track, created = self.board.track, self.experiment.creation_time
-        wanted = {
-            s.entry.version: (s.name, _metrics(row, track).keys(), created - _age(s, row))
-            for s, row in zip(self.board.standings, self.board.rows, strict=True)
-        }
+        standings, created = self.board.standings, self.experiment.creation_time
+        wanted = {s.entry.version: (s.name, set(_metrics(s)), created - _age(s)) for s in standings}
         runs: dict[str, Any] = {}
         for run in sorted(self.tracking.runs(self.experiment), key=lambda run: run.info.run_id):
             if version := run.data.tags.get("arena.row"):
                 # Neither a metric nor a start can be taken back, so such a row starts afresh.
-                _, metrics, start = wanted.get(version, ("", {}.keys(), None))
+                _, metrics, start = wanted.get(version, ("", set(), None))
                 fits = run.info.start_time == start and run.data.metrics.keys() <= metrics
                 if not fits or runs.setdefault(version, run) is not run:
                     self.tracking.remove(run)
@@ -82,24 +78,23 @@ class BoardRuns:
                 tags = {"arena.row": version, "mlflow.runName": name[:250]}
                 runs[version] = self.client.create_run(self.experiment.experiment_id, start, tags)
         # A run of its own would show up as a row, so the control's run holds the report.
-        control = min(self.board.standings, key=lambda standing: standing.name != UNDEFENDED)
+        control = min(standings, key=lambda standing: standing.name != UNDEFENDED)
         holder = runs[control.entry.version]
         report_link = f"[Full report]({self.path}/runs/{holder.info.run_id}/artifacts/{REPORT})"
-        for standing, row in zip(self.board.standings, self.board.rows, strict=True):
-            self._write_row(runs[standing.entry.version], standing, row, report_link)
+        for standing in standings:
+            self._write_row(runs[standing.entry.version], standing, report_link)
         is_there = REPORT in self.matches.artifacts(holder)
         if holder.data.tags.get("arena.report") != report.edition or not is_there:
             self._write_report(holder.info.run_id, report)
             self.client.set_tag(holder.info.run_id, "arena.report", report.edition)
         self._describe(report_link, tracks)
 
-    def _write_row(self, run: Any, standing: Standing, row: Row, report_link: str) -> None:
-        from mlflow.entities import Metric, Param, RunTag
-
-        seeds = wording.seed_count(row["seeds"])
+    def _write_row(self, run: Any, standing: Standing, report_link: str) -> None:
+        row, run_id = standing.row, run.info.run_id
+        seeds = "single seed" if row["seeds"] == 1 else f"{row['seeds']} seeds"
         tags = {
             "mlflow.runName": standing.name[:250],
-            "mlflow.note.content": self._description(standing, row, report_link),
+            "mlflow.note.content": self._description(standing, report_link),
             "status": row["status"],
             "attack": wording.attack_name(row["attack"], row["epoch"]),
             "notes": ", ".join([*["tied"] * row["tied"], *wording.remarks(row), seeds])
@@ -109,33 +104,19 @@ class BoardRuns:
         is_written = run.data.tags.get("arena.stamp") == stamp and run.info.status == "FINISHED"
         if is_written and not self.matches.pictures_lost:
             return
-        parameters = {mlflow_key(name): text for name, text in standing.entry.texts.items()}
-        now, run_id = int(time.time() * 1000), run.info.run_id
         # Of two values the later timestamp wins, and a colleague's clock may be ahead.
-        now = max(now, int(run.data.tags.get("arena.written", 0)) + 1)
-        self.client.log_batch(
-            run_id,
-            [
-                Metric(name, value, now, 0)
-                for name, value in _metrics(row, self.board.track).items()
-            ],
-            [
-                Param(name, value[:6000])
-                for name, value in parameters.items()
-                if name not in run.data.params
-            ],
-            tags=[RunTag(k, v) for k, v in (tags | {"arena.written": str(now)}).items()],
-        )
-        if row["rank"] and self.matches.pictures_allowed:
-            match = standing.result.matches[0]
-            if image := thumbnail(match, self.matches.results, self.board.track):
-                self.client.log_image(run_id, image, "reconstructions.png")
+        now = max(int(time.time() * 1000), int(run.data.tags.get("arena.written", 0)) + 1)
+        points = [(name, value, 0) for name, value in _metrics(standing).items()]
+        tags["arena.written"] = str(now)
+        self.tracking.write(run, tags, standing.entry.texts, points, now)
+        if row["rank"]:
+            self.matches.log_picture(run, standing.result.matches[0])
         self.client.set_tag(run_id, "arena.stamp", stamp)
         trained = round(1000 * (row["training_seconds"] or 0))
         self.client.set_terminated(run_id, "FINISHED", run.info.start_time + trained)
 
-    def _description(self, standing: Standing, row: Row, report_link: str) -> str:
-        matches = f"#/experiments/{self.matches.experiment.experiment_id}"
+    def _description(self, standing: Standing, report_link: str) -> str:
+        row, matches = standing.row, f"#/experiments/{self.matches.experiment.experiment_id}"
         own = f"tags.defense_version = '{standing.entry.version}'"
         view = self._match_view(standing.entry.version, standing.name, own)
         lines = [f"{report_link} · [All its matches]({view})", ""]
@@ -156,17 +137,15 @@ class BoardRuns:
         """A view sets the filter too, so that none lingers from the page before."""
         track = self.board.track
         query = " and ".join(filter(None, [f"params.track = '{track.name}'", also]))
+        columns = saved_views.metric_columns([track.ranks_by, "accuracy", *track.beside])
         return saved_views.save(
-            self.client,
+            self.tracking,
             self.matches.experiment,
-            saved_views.View(
-                key=f"{track.name}-{key}",
-                name=f"{track.name}: {name}",
-                metrics=[track.ranks_by, "accuracy", *track.beside],
-                ascending=track.ranking.private == "higher",
-                tags={"flags": 160},
-                query=query,
-            ),
+            key=f"{track.name}-{key}",
+            name=f"{track.name}: {name}",
+            widths=columns | {"tags.`flags`": 160},
+            ascending=track.ranking.private == "higher",
+            query=query,
         )
 
     def _write_report(self, run_id: str, report: Report) -> None:
@@ -179,9 +158,10 @@ class BoardRuns:
 
     def _describe(self, report_link: str, tracks: Sequence["BoardRuns"]) -> None:
         board, track = self.board, self.board.track
-        metrics, tags = ["rank", "accuracy", track.ranks_by], {"notes": 260, "attack": 120}
-        view = saved_views.View(_VIEW, "Ranked board", metrics, True, tags, track.beside)
-        saved_views.save(self.client, self.experiment, view)
+        widths = saved_views.metric_columns(["rank", "accuracy", track.ranks_by])
+        widths |= {"tags.`notes`": 260, "tags.`attack`": 120}
+        widths |= saved_views.metric_columns(track.beside)
+        saved_views.save(self.tracking, self.experiment, _VIEW, "Ranked board", widths)
         headline = markdown_text(f"{board.info.note} {explaining.finding(board)}".strip())
         links = [f"[Ranked view]({self.link})", report_link]
         links.append(f"[All matches]({self._match_view('all', 'all')})")
@@ -193,7 +173,4 @@ class BoardRuns:
                 lines.append(line)
             elif "more in the report" not in lines[-1]:
                 lines.append("- There is more in the report.")
-        if self.experiment.tags.get("mlflow.note.content") != (text := "\n".join(lines)):
-            self.client.set_experiment_tag(
-                self.experiment.experiment_id, "mlflow.note.content", text
-            )
+        self.tracking.tag_experiment(self.experiment, "mlflow.note.content", "\n".join(lines))

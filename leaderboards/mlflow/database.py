@@ -1,4 +1,4 @@
-"""The output folder's MLflow database. It is only a view, so a bad one is set aside."""
+"""The output folder's MLflow database is only a view, so a bad one is set aside."""
 
 import os
 import sqlite3
@@ -23,7 +23,7 @@ def uri_of(file: Path) -> str:
 
 
 def open_database(folder: Path) -> tuple[Any, bool]:
-    """A client, and whether the old database had to be set aside."""
+    """Return a client, and whether the old database had to be set aside."""
     from mlflow import MlflowClient
 
     # A pooled connection would go on writing to a file that has been replaced.
@@ -33,10 +33,10 @@ def open_database(folder: Path) -> tuple[Any, bool]:
         if _is_sound(file):
             try:
                 return MlflowClient(uri_of(file)), False
-            except Exception:  # Half made, or of another MLflow's schema.
+            except Exception:  # It is half made, or has another MLflow's schema.
                 pass
         _set_aside(folder)
-    # Made under another name, so that an interruption leaves no half-made one.
+    # It is made under another name, so that an interruption leaves no half-made one.
     for abandoned in folder.glob(f"{DATABASE}.*.draft*"):
         abandoned.unlink()
     draft = folder / f"{DATABASE}.{uuid.uuid4().hex}.draft"
@@ -63,7 +63,7 @@ def _is_sound(file: Path) -> bool:
 def _set_aside(folder: Path) -> None:
     aside = folder / f"mlflow-damaged-{uuid.uuid4().hex[:8]}"
     protect(aside, ["*"], private_mode(folder))
-    # With its journal, which SQLite would otherwise apply to the new one.
+    # The journal moves too, since SQLite would apply it to the new database.
     for path in (folder / ARTIFACTS, *folder.glob(f"{DATABASE}-*"), folder / DATABASE):
         if path.exists():
             path.rename(aside / path.name)

@@ -1,4 +1,4 @@
-"""Keeping the machine's other users out of `arena ui`, as Jupyter does with its token."""
+"""A token keeps the machine's other users out of `arena ui`, as in Jupyter."""
 
 import secrets
 

@@ -1,9 +1,8 @@
-"""One MLflow run per match. Each carries its record, so a shared server can be ranked."""
+"""Each match is an MLflow run that carries its record, so a shared server can be ranked."""
 
 import itertools
 import json
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -23,12 +22,8 @@ _RUN_STATUS = {"done": "FINISHED", "failed": "FAILED"}
 _MAX_ERROR, _MAX_POINTS = 1000, 200
 
 
-def mlflow_key(text: str) -> str:
-    return re.sub(r"[^\w.-]|\.\.", "_", text, flags=re.ASCII)[:200]
-
-
 def _record_tags(match: Match, roster: Roster) -> dict[str, str]:
-    """The match and its two entries, in as many tags as their length needs."""
+    """Spread the match and its two entries over as many tags as their length needs."""
     entries = [to_json(roster.entries[version]) for version in (match.defense, match.attack)]
     short = replace(match, error=match.error and match.error[:_MAX_ERROR])
     text = json.dumps([entries, to_json(short)])
@@ -37,7 +32,7 @@ def _record_tags(match: Match, roster: Roster) -> dict[str, str]:
 
 
 def _records_in(run: Any) -> tuple[list[Any], list[Any]]:
-    """The entries and the match that a run carries, as JSON."""
+    """Return the entries and the match that a run carries, as JSON."""
     pieces = (run.data.tags.get(f"{_RECORD}.{n}") for n in itertools.count())
     if not (text := "".join(itertools.takewhile(bool, pieces))):
         return in_tags(run.data.tags, run.data.params)
@@ -45,13 +40,13 @@ def _records_in(run: Any) -> tuple[list[Any], list[Any]]:
     return entries, [match]
 
 
-def _standing(match: Match) -> tuple[bool, float]:
+def _precedence(match: Match) -> tuple[bool, float]:
     """Of two attempts at one match, a result beats a failure, and then the later wins."""
     return match.status == "done", match.played
 
 
 def magnified(scores: Mapping[str, Any], track: TrackInfo) -> dict[str, float]:
-    """The ranking score in a unit that survives MLflow's Compare, which keeps three decimals."""
+    """MLflow's Compare page keeps three decimals, so a small score is also given in millionths."""
     value, is_small = scores.get(track.ranks_by), (track.ranking.digits or 0) > 3
     return {f"{track.ranks_by}_millionths": 1e6 * value} if is_small and value is not None else {}
 
@@ -59,7 +54,7 @@ def magnified(scores: Mapping[str, Any], track: TrackInfo) -> dict[str, float]:
 class MatchRuns:
     def __init__(self, tracking: Tracking, info: BoardInfo, results: StageCache) -> None:
         self.tracking, self.info, self.results = tracking, info, results
-        self.client = tracking.client
+        self.client, self._tracks = tracking.client, {track.name: track for track in info.tracks}
         name = f"{info.name} matches ({info.id})"
         self.experiment = tracking.experiment(f"{info.id}-matches", name)
         self.logged: dict[str, tuple[Any, Match]] = {}
@@ -70,7 +65,7 @@ class MatchRuns:
         return {file.path for file in self.client.list_artifacts(run.info.run_id)}
 
     def _has_lost_pictures(self) -> bool:
-        """Judged by one run, since the artifacts are deleted as a folder."""
+        """One run is enough to tell, since the artifacts are deleted as a folder."""
         pictured = (
             run
             for run, m in self.logged.values()
@@ -79,8 +74,12 @@ class MatchRuns:
         return any(not self.artifacts(run) for run in itertools.islice(pictured, 1))
 
     def _thumbnail(self, match: Match) -> Any:
-        tracks = (track for track in self.info.tracks if track.name == match.track)
-        return next((thumbnail(match, self.results, track) for track in tracks), None)
+        track = self._tracks.get(match.track)
+        return thumbnail(match, self.results, track) if track else None
+
+    def log_picture(self, run: Any, match: Match) -> None:
+        if self.pictures_allowed and (image := self._thumbnail(match)):
+            self.client.log_image(run.info.run_id, image, "reconstructions.png")
 
     @property
     def pictures_allowed(self) -> bool:
@@ -107,7 +106,7 @@ class MatchRuns:
         # Of two records of an entry the later stands, unless ours has been dropped.
         entries = [*shared.entries.values(), *local.entries.values()]
         entries.sort(key=lambda entry: (entry.mark == "dropped", entry.played))
-        matches = sorted([*shared.records.values(), *local.records.values()], key=_standing)
+        matches = sorted([*shared.records.values(), *local.records.values()], key=_precedence)
         merged = Roster(entries, matches)
         shown = {match.slot: match for match in merged.matches}
         for slot in self.logged.keys() - shown.keys():
@@ -122,7 +121,7 @@ class MatchRuns:
 
     def log(self, match: Match, roster: Roster) -> None:
         run, old = self.logged.get(match.slot, (None, None))
-        if match.status == "pending" or (old and _standing(old) > _standing(match)):
+        if match.status == "pending" or (old and _precedence(old) > _precedence(match)):
             return
         defense, attack = roster.label(match.defense), roster.label(match.attack)
         name = f"{defense} vs {attack_name(attack, match.epoch)}, seed {match.seed}"
@@ -133,8 +132,7 @@ class MatchRuns:
             "error": (match.error or "")[:_MAX_ERROR],
         }
         if (
-            run
-            and old
+            old
             and old.status == "done"
             and (old.scores, old.search) != (match.scores, match.search)
         ):
@@ -154,7 +152,7 @@ class MatchRuns:
         elif all(run.data.tags.get(key) == value for key, value in tags.items()):
             return
         if whole:
-            self._write(run, tags, {}, [])
+            self.tracking.write(run, tags, {}, [], run.info.start_time)
         else:
             self._fill(run, match, roster, tags | {"arena.pictures": pictures})
         self.logged[match.slot] = (self.client.get_run(run.info.run_id), match)
@@ -175,7 +173,7 @@ class MatchRuns:
 
     def _fill(self, run: Any, match: Match, roster: Roster, tags: dict[str, str]) -> None:
         scores = {**match.scores, "seconds": match.seconds}
-        for track in (track for track in self.info.tracks if track.name == match.track):
+        if track := self._tracks.get(match.track):
             scores |= magnified(match.scores, track)
         if match.effort:
             scores |= {"budget": match.effort.budget, "last_gain": match.effort.last_gain}
@@ -183,41 +181,16 @@ class MatchRuns:
         for name, curve in self._curves(match).items():
             stride = math.ceil(len(curve) / _MAX_POINTS) or 1
             points += [(name, curve[i], i + 1) for i in range(len(curve) - 1, -1, -stride)]
-        params = {
-            "track": match.track,
-            "seed": str(match.seed),
-            "epoch": str(match.epoch or "final"),
-        }
+        epoch = str(match.epoch or "final")
+        params = {"track": match.track, "seed": str(match.seed), "epoch": epoch}
         for entry in (roster.entries[match.defense], roster.entries[match.attack]):
             params[entry.role] = entry.label
             params |= {f"{entry.role}.{key}": value for key, value in entry.texts.items()}
         chosen = match.search.chosen if match.search else {}
-        self._write(run, tags, params | {f"chosen.{k}": str(v) for k, v in chosen.items()}, points)
-        if self.pictures_allowed and (image := self._thumbnail(match)):
-            self.client.log_image(run.info.run_id, image, "reconstructions.png")
-        # So that Duration is the attack's.
+        params |= {f"chosen.{key}": str(value) for key, value in chosen.items()}
+        # With the run's own start as its timestamp, a repeated batch changes nothing.
+        self.tracking.write(run, tags, params, points, run.info.start_time)
+        self.log_picture(run, match)
+        # MLflow then shows the attack's time as the run's duration.
         end = run.info.start_time + round(1000 * (match.seconds or 0))
         self.client.set_terminated(run.info.run_id, _RUN_STATUS[match.status], end)
-
-    def _write(
-        self,
-        run: Any,
-        tags: dict[str, str],
-        params: dict[str, str],
-        points: list[tuple[str, float, int]],
-    ) -> None:
-        from mlflow.entities import Metric, Param, RunTag
-
-        # The run's own start time makes a repeated batch a no-op; parameters cannot be rewritten.
-        stamp = run.info.start_time
-        new = {mlflow_key(name): value for name, value in params.items()}
-        self.client.log_batch(
-            run.info.run_id,
-            [Metric(mlflow_key(name), value, stamp, step) for name, value, step in points],
-            [
-                Param(name, value[:6000])
-                for name, value in new.items()
-                if name not in run.data.params
-            ],
-            [RunTag(name, value) for name, value in tags.items()],
-        )

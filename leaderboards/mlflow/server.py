@@ -1,4 +1,4 @@
-"""MLflow's pages on loopback, served from this process to whoever holds the link."""
+"""This process serves MLflow's pages on loopback, to whoever holds the link."""
 
 import logging
 import os

@@ -1,31 +1,30 @@
-"""The connection to MLflow, which is only ever a view of the store."""
+"""This module connects to MLflow, which is only ever a view of the store."""
 
 import logging
 import os
+import re
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from arena.leaderboards.mlflow.database import (
-    ARTIFACTS,
-    DATABASE,
-    LOCK,
-    SERVER_LOG,
-    WAIT_SECONDS,
-    open_database,
-    uri_of,
-)
+from arena.leaderboards.mlflow import database
+from arena.leaderboards.mlflow.database import ARTIFACTS, DATABASE, LOCK, SERVER_LOG
 from arena.offline import silence_mlflow
 from arena.store.atomic import private_mode, protect, restrict
 
 _EXPERIMENT_TAG = "arena.experiment"
+_PATHS = {"experiments": "artifact_location", "runs": "artifact_uri"}
+
+
+def mlflow_key(text: str) -> str:
+    return re.sub(r"[^\w.-]|\.\.", "_", text, flags=re.ASCII)[:200]
 
 
 class Tracking:
-    """SQLite in the output folder, unless MLFLOW_TRACKING_URI names something else."""
+    """It uses SQLite in the output folder, unless MLFLOW_TRACKING_URI names something else."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -34,7 +33,7 @@ class Tracking:
 
     @property
     def uri(self) -> str:
-        return self.named_uri or uri_of(self.folder / DATABASE)
+        return self.named_uri or database.uri_of(self.folder / DATABASE)
 
     @property
     def artifacts(self) -> Path:
@@ -42,7 +41,7 @@ class Tracking:
 
     @property
     def files(self) -> list[str]:
-        """What it keeps in the output folder."""
+        """It keeps these files in the output folder."""
         return [LOCK, SERVER_LOG, *[DATABASE, ARTIFACTS] * (self.named_uri is None)]
 
     @cached_property
@@ -57,7 +56,7 @@ class Tracking:
         logging.getLogger("mlflow").setLevel(logging.ERROR)
         if self.named_uri:
             return MlflowClient(self.named_uri)
-        client, self.was_set_aside = open_database(self.folder)
+        client, self.was_set_aside = database.open_database(self.folder)
         protect(self.artifacts, ["*"], mode := private_mode(self.folder))
         for name in self.files:
             restrict(self.folder / name, mode)
@@ -66,27 +65,23 @@ class Tracking:
 
     def _follow_move(self) -> None:
         """MLflow stores absolute artifact paths and has no call to change them."""
-        here = self.artifacts.as_uri()
-        with closing(sqlite3.connect(self.folder / DATABASE, WAIT_SECONDS)) as database, database:
-            ours = database.execute(
+        file, here = self.folder / DATABASE, self.artifacts.as_uri()
+        with closing(sqlite3.connect(file, database.WAIT_SECONDS)) as connection, connection:
+            ours = connection.execute(
                 "SELECT experiment_id, artifact_location, value FROM experiments "
                 "JOIN experiment_tags USING (experiment_id) WHERE key = ?",
                 [_EXPERIMENT_TAG],
             )
             for experiment, old, key in ours.fetchall():
-                if (new := f"{here}/{key}") != old:
-                    for table, column in (
-                        ("experiments", "artifact_location"),
-                        ("runs", "artifact_uri"),
-                    ):
-                        database.execute(
-                            f"UPDATE {table} SET {column} = ? || substr({column}, ?) "
-                            "WHERE experiment_id = ?",
-                            [new, len(old) + 1, experiment],
-                        )
+                for table, column in _PATHS.items() if old != f"{here}/{key}" else ():
+                    connection.execute(
+                        f"UPDATE {table} SET {column} = ? || substr({column}, ?) "
+                        "WHERE experiment_id = ?",
+                        [f"{here}/{key}", len(old) + 1, experiment],
+                    )
 
     def experiment(self, key: str, name: str) -> Any:
-        """The experiment with this key, whatever it has been renamed to. `key` is our own text."""
+        """Find or make an experiment by its key, which survives renaming. No user writes a key."""
         from mlflow.entities import ViewType
         from mlflow.exceptions import MlflowException
 
@@ -117,6 +112,29 @@ class Tracking:
             yield from page
             if not (token := page.token):
                 return
+
+    def write(
+        self,
+        run: Any,
+        tags: Mapping[str, str],
+        params: Mapping[str, str],
+        points: Sequence[tuple[str, float, int]],
+        timestamp: int,
+    ) -> None:
+        """A point is a metric's name, value and step. MLflow refuses to rewrite a parameter."""
+        from mlflow.entities import Metric, Param, RunTag
+
+        named = {mlflow_key(name): value[:6000] for name, value in params.items()}
+        self.client.log_batch(
+            run.info.run_id,
+            [Metric(mlflow_key(name), value, timestamp, step) for name, value, step in points],
+            [Param(name, value) for name, value in named.items() if name not in run.data.params],
+            [RunTag(name, value) for name, value in tags.items()],
+        )
+
+    def tag_experiment(self, experiment: Any, name: str, value: str) -> None:
+        if experiment.tags.get(name) != value:
+            self.client.set_experiment_tag(experiment.experiment_id, name, value)
 
     def remove(self, run: Any) -> None:
         if run.info.status == "RUNNING":

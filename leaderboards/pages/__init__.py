@@ -1,1 +1,1 @@
-"""Boards as HTML pages, with their plots and pictures."""
+"""This package shows boards as HTML pages, with their plots and pictures."""

@@ -1,4 +1,4 @@
-"""What all plots share. Series differ in shape, and in hues that suit colour-blind readers."""
+"""All plots share this style. Series differ in shape, and in hues for colour-blind readers."""
 
 import io
 import itertools
@@ -13,6 +13,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 
@@ -26,6 +27,7 @@ GREY = "#5f6670"
 # Names are never TeX, and the PDFs carry TrueType fonts, as publishers ask.
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,
+    "figure.autolayout": False,
     "font.size": 10.5,
     "pdf.fonttype": 42,
     "svg.hashsalt": "arena",
@@ -43,7 +45,7 @@ CONTROL_STYLE: dict[str, Any] = {"color": "black", "marker": "*", "markersize": 
 
 
 def bars(seeds: Iterable[Sequence[float]]) -> list[list[float]]:
-    """Each point's bar, below and above, as the tables show it."""
+    """Return each point's bar, below and above, as the tables show it."""
     spreads = list(map(spread, seeds))
     return [[below for below, _, _ in spreads], [above for _, above, _ in spreads]]
 
@@ -62,14 +64,13 @@ def house_style() -> Iterator[None]:
 
 def saved(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(
-        buffer, format=kind, metadata={"CreationDate" if kind == "pdf" else "Date": None}
-    )
+    undated = {"CreationDate" if kind == "pdf" else "Date": None}
+    figure.savefig(buffer, format=kind, metadata=undated)
     return buffer.getvalue()
 
 
 def wrapped(name: str, width: int) -> str:
-    """In three lines at most. A SPEC breaks between its parts, where it has no spaces."""
+    """Wrap a name to three lines at most. A SPEC has no spaces, so it breaks between parts."""
     spaced = textwrap.fill(
         re.sub(r"(?<=[+(])(?=\w)", "\0 ", without_paths(name)), width, max_lines=3
     )
@@ -77,23 +78,25 @@ def wrapped(name: str, width: int) -> str:
 
 
 def rendered(draw: Callable[[Axes], Legend]) -> dict[str, bytes]:
-    """A plot as `svg`, as `pdf`, and as a narrow `phone` SVG."""
+    """Draw a plot once, and save it as `svg`, as `pdf`, and as a narrow `phone` SVG."""
     with house_style():
-        wide, narrow = _figure(draw, narrow=False), _figure(draw, narrow=True)
-        return {"svg": saved(wide, "svg"), "pdf": saved(wide, "pdf"), "phone": saved(narrow, "svg")}
-
-
-def _figure(draw: Callable[[Axes], Legend], narrow: bool) -> Figure:
-    figure = Figure(layout="constrained")
-    axes = figure.add_subplot()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(color="#e6e8eb")
-    legend = draw(axes)
-    if narrow:
+        figure = Figure()
+        axes = figure.add_subplot()
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(color="#e6e8eb")
+        legend = draw(axes)
+        _lay_out(figure, legend, narrow=False)
+        files = {kind: saved(figure, kind) for kind in ("svg", "pdf")}
         axes.set_xlabel(wrapped(axes.get_xlabel(), 40))
+        _lay_out(figure, legend, narrow=True)
+        return files | {"phone": saved(figure, "svg")}
+
+
+def _lay_out(figure: Figure, legend: Legend, narrow: bool) -> None:
     names = [wrapped(name, 22 if narrow else 40) for _, name in legend]
     height = 0.22 * sum(1 + name.count("\n") for name in names)
     figure.set_size_inches((4.2, 4.2 + height / 2) if narrow else (8.4, max(4.2, height)))
+    figure.legends.clear()
     figure.legend(
         [handle for handle, _ in legend],
         names,
@@ -102,7 +105,8 @@ def _figure(draw: Callable[[Axes], Legend], narrow: bool) -> Figure:
         frameon=False,
         fontsize=9.5,
     )
-    return figure
+    # A figure that owned the engine would be laid out and drawn again for every file.
+    ConstrainedLayoutEngine().execute(figure)
 
 
 def logarithmic(axis: Axis) -> None:

@@ -1,4 +1,4 @@
-"""Reading a match's pictures from the store, and laying them out."""
+"""This module reads a match's pictures from the store, and lays them out."""
 
 import io
 from collections.abc import Sequence
@@ -16,18 +16,17 @@ _GAP, _GREEN = 2, (0, 190, 120)
 
 
 def pictures_of(match: Match, results: StageCache) -> Pictures:
-    """Empty for a match that is unfinished, or that someone else's store holds."""
-    stage_result = (
-        results.stage_result(match.stages[0]) if match.status == "done" and match.stages else None
-    )
-    content = stage_result and results.tensors(match.stages[0], stage_result)
+    """There are none if the match is unfinished, or if someone else's store holds it."""
+    is_scored = match.status == "done" and match.stages
+    result = results.stage_result(match.stages[0]) if is_scored else None
+    content = result and results.tensors(match.stages[0], result)
     arrays = load(content) if content else {}
     prefix = "pictures/"
     return {name[len(prefix) :]: a for name, a in arrays.items() if name.startswith(prefix)}
 
 
 def mosaic(rows: Sequence[np.ndarray] | np.ndarray, real: np.ndarray | None = None) -> Image.Image:
-    """Rows of C×H×W images, in a green frame where `real`. Of odd channels, the first is drawn."""
+    """Tile rows of C×H×W images, and frame the `real` ones. Without RGB, channel 0 is drawn."""
     grid = np.stack(list(rows))
     grid = grid if grid.shape[2] == 3 else grid[:, :, :1].repeat(3, axis=2)
     frames = np.full((*grid.shape[:3], grid.shape[3] + _GAP, grid.shape[4] + _GAP), 255, np.uint8)
@@ -39,40 +38,33 @@ def mosaic(rows: Sequence[np.ndarray] | np.ndarray, real: np.ndarray | None = No
     return Image.fromarray(canvas)
 
 
-def arranged(pictures: Pictures, names: Sequence[str]) -> np.ndarray | None:
-    """Strips of images one above the other, or grids side by side; None if one is missing."""
+def _arranged(pictures: Pictures, names: Sequence[str]) -> Image.Image | None:
+    """Stack strips of images, or set grids side by side. Return None if one is missing."""
     if not names or not pictures.keys() >= set(names):
         return None
-    chosen = [pictures[name] for name in names]
-    return np.stack(chosen) if chosen[0].ndim == 4 else np.hstack(chosen)
-
-
-def real_places(pictures: Pictures, names: Sequence[str]) -> np.ndarray:
-    """Which of the `arranged` images are private originals."""
-    marks = {n: np.full_like(pictures[n][..., :1, :1, :1], n.endswith("originals")) for n in names}
-    found = arranged(marks, names)
-    assert found is not None
-    return found[..., 0, 0, 0].astype(bool)
+    join = np.stack if pictures[names[0]].ndim == 4 else np.hstack
+    real = [np.full(pictures[name].shape[:-3], name.endswith("originals")) for name in names]
+    return mosaic(join([pictures[name] for name in names]), join(real))
 
 
 def thumbnail(match: Match, results: StageCache, track: TrackInfo) -> Image.Image | None:
     pictures = pictures_of(match, results)
-    if (rows := arranged(pictures, track.thumbnail)) is None:
+    if (image := _arranged(pictures, track.thumbnail)) is None:
         return None
-    image, zoom = (
-        mosaic(rows, real_places(pictures, track.thumbnail)),
-        max(1, 96 // rows.shape[-2]),
-    )
+    zoom = max(1, 96 // pictures[track.thumbnail[0]].shape[-2])
     return image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
 
 
-def as_png(rows: Sequence[np.ndarray] | np.ndarray, real: np.ndarray | None = None) -> bytes:
+def _png(image: Image.Image) -> bytes:
     buffer = io.BytesIO()
-    mosaic(rows, real).save(buffer, "PNG")
+    image.save(buffer, "PNG")
     return buffer.getvalue()
 
 
+def as_png(rows: Sequence[np.ndarray] | np.ndarray, real: np.ndarray | None = None) -> bytes:
+    return _png(mosaic(rows, real))
+
+
 def stored_picture(results: StageCache | None, match: Match, names: Sequence[str]) -> bytes | None:
-    pictures = pictures_of(match, results) if results else {}
-    rows = arranged(pictures, names)
-    return None if rows is None else as_png(rows, real_places(pictures, names))
+    image = _arranged(pictures_of(match, results) if results else {}, names)
+    return _png(image) if image else None

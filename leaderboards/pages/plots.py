@@ -1,4 +1,4 @@
-"""The plots of one board."""
+"""This module draws the plots of one board."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,44 +13,33 @@ from arena.leaderboards.pages import drawing
 from arena.leaderboards.pages.drawing import CONTROL_STYLE, GREY, MAX_LEGEND, Legend
 from arena.notices import examples
 from arena.ranking.boards import Board
-from arena.ranking.rows import Row
 from arena.ranking.standings import Standing
 from arena.store.records import UNDEFENDED, Search
 
 
-def _complete(board: Board) -> list[tuple[Standing, Row]]:
-    return [(s, row) for s, row in zip(board.standings, board.rows, strict=True) if row["rank"]]
-
-
 def _trade_off(board: Board, axes: Axes) -> Legend:
-    score, complete, styles = board.track.ranks_by, _complete(board), drawing.styles()
-    families: dict[str, list[tuple[Standing, Row]]] = defaultdict(list)
-    for standing, row in complete:
-        families[standing.entry.family].append((standing, row))
-    legend: Legend = []
-    for family, members in sorted(families.items(), key=lambda item: item[1][0][1]["rank"]):
-        members.sort(key=lambda member: member[1][score])
+    families: dict[str, list[Standing]] = defaultdict(list)
+    for standing in board.ranked:
+        families[standing.entry.family].append(standing)
+    legend, styles, keys = Legend(), drawing.styles(), (board.track.ranks_by, "accuracy")
+    for family, members in families.items():
+        members.sort(key=lambda standing: standing.score)
         style = CONTROL_STYLE if family == UNDEFENDED else next(styles)
-        x, y = ([row[key] for _, row in members] for key in (score, "accuracy"))
-        x_bars, y_bars = (
-            drawing.bars(s.by_seed(k) for s, _ in members) for k in (score, "accuracy")
-        )
+        x, y = ([standing.row[key] for standing in members] for key in keys)
+        x_bars, y_bars = (drawing.bars(s.by_seed(key) for s in members) for key in keys)
         axes.errorbar(x, y, y_bars, x_bars, "none", ecolor=style["color"], alpha=0.4, linewidth=1)
-        (line,) = axes.plot(
-            x, y, linestyle="-" if len(x) > 1 else "", zorder=3, alpha=0.85, **style
-        )
-        ranks = examples(sorted({row["rank"] for _, row in members}), 4)
-        legend.append((line, f"{ranks}: {family if len(x) > 1 else members[0][0].name}"))
+        (line,) = axes.plot(x, y, ls="-" if len(x) > 1 else "", zorder=3, alpha=0.85, **style)
+        ranks = examples(sorted({standing.row["rank"] for standing in members}), 4)
+        legend.append((line, f"{ranks}: {family if len(x) > 1 else members[0].name}"))
     legend = drawing.shortened(legend, len(legend), "more; see the table")
-    front = sorted((row[score], row["accuracy"]) for _, row in complete if row["pareto"])
-    if front:
+    if front := sorted((s.score, s.accuracy) for s in board.ranked if s.row["pareto"]):
         (ring,) = axes.plot(*zip(*front, strict=True), "o:", ms=16, mfc="none", color=GREY, lw=1)
         legend.append((ring, "Pareto front"))
-    row = complete[0][1]
+    row = board.rows[0]
     floor = row["accuracy"] + (row["points_lost"] - board.info.accuracy_budget) / 100
     if floor > 0:
         legend.append((axes.axhline(floor, color=GREY, linestyle="--", lw=1), "accuracy budget"))
-    legend += _guess(board, row, axes.axvline)
+    legend += _guess(board, axes.axvline)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_ylabel("Task accuracy")
     axes.set_xlabel(f"{board.track.axis} (more private →)")
@@ -58,10 +47,10 @@ def _trade_off(board: Board, axes: Axes) -> Legend:
     if board.track.ranking.digits is None:
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.set_xlim(-0.04, 1.04)
-    elif all(row[score] > 0 for _, row in complete):
+    elif all(standing.score > 0 for standing in board.ranked):
         drawing.logarithmic(axes.xaxis)
     axes.xaxis.set_inverted(board.track.ranking.private == "lower")
-    _number_points(axes, [(row[score], row["accuracy"], row["rank"]) for _, row in complete])
+    _number_points(axes, [(s.score, s.row["accuracy"], s.row["rank"]) for s in board.ranked])
     return legend
 
 
@@ -82,23 +71,23 @@ def _number_points(axes: Axes, points: list[tuple[float, float, int]]) -> None:
         axes.annotate(text, point, (0, 10), textcoords="offset points", ha="center", size=8.5)
 
 
-def _guess(board: Board, row: Row, draw_line: Callable[..., Line2D]) -> Legend:
+def _guess(board: Board, draw_line: Callable[..., Line2D]) -> Legend:
+    row = board.rows[0]
     values = [row[control] for control in board.track.controls[:1] if row[control] is not None]
     return [(draw_line(value, color=GREY, ls="-.", lw=1), "no information") for value in values]
 
 
 def _by_epoch(board: Board, axes: Axes) -> Legend:
-    legend: Legend = []
-    styles, complete = drawing.styles(), _complete(board)
-    last = board.info.epochs
-    for standing, _ in complete[:MAX_LEGEND]:
-        strongest_last = sorted(standing.series.items(), key=lambda item: -item[1].privacy)
-        worst = {e or last: series.mean(board.track.ranks_by) for (_, e), series in strongest_last}
+    legend, styles = Legend(), drawing.styles()
+    last, score = board.info.epochs, board.track.ranks_by
+    for standing in board.ranked[:MAX_LEGEND]:
+        strongest_last = sorted(standing.results.items(), key=lambda item: -item[1].privacy)
+        worst = {epoch or last: results.mean(score) for (_, epoch), results in strongest_last}
         style = CONTROL_STYLE if standing.name == UNDEFENDED else next(styles)
         (line,) = axes.plot(*zip(*sorted(worst.items()), strict=True), **style)
         legend.append((line, standing.name))
-    legend = drawing.shortened(legend, len(complete), "more are not drawn")
-    legend += _guess(board, complete[0][1], axes.axhline)
+    legend = drawing.shortened(legend, len(board.ranked), "more are not drawn")
+    legend += _guess(board, axes.axhline)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(
         xlabel="Training epoch", ylabel=board.track.axis, ylim=(min(0, axes.get_ylim()[0]), None)
@@ -107,11 +96,11 @@ def _by_epoch(board: Board, axes: Axes) -> Legend:
 
 
 def _searched(board: Board) -> list[Standing]:
-    return [standing for standing, _ in _complete(board) if standing.searches]
+    return [standing for standing in board.ranked if standing.searches]
 
 
 def _curves(board: Board, axes: Axes) -> Legend:
-    """Every seed's points; the first seed's are the largest, and joined."""
+    """Draw every seed's points. The first seed's are larger, and a line joins them."""
     legend: Legend = []
     chosen, first = [], _searched(board)[0].searches[0]
     for standing, style in zip(_searched(board)[:MAX_LEGEND], drawing.styles(), strict=False):
@@ -140,7 +129,7 @@ def _curves(board: Board, axes: Axes) -> Legend:
 
 
 def _places(search: Search) -> dict[tuple[float, ...], tuple[float, float]]:
-    """The score and accuracy of each setting that did not diverge, in the settings' order."""
+    """Return the score and accuracy of each setting that did not diverge, sorted by setting."""
     places = {
         tuple(point.parameters[key] for key in search.chosen): (point.score, point.accuracy)
         for point in search.points
@@ -150,8 +139,8 @@ def _places(search: Search) -> dict[tuple[float, ...], tuple[float, float]]:
 
 
 def plots(board: Board) -> dict[str, dict[str, bytes]]:
-    """Each plot that the board has data for, as `svg`, as a narrow `phone` SVG and as `pdf`."""
-    if not _complete(board):
+    """Render each plot that the board has data for."""
+    if not board.ranked:
         return {}
     drawers = {"trade-off": _trade_off}
     if any(epoch for _, epoch in board.standings[0].opponents):

@@ -1,4 +1,4 @@
-"""Rendering a page that may be mailed: every value is escaped, and nothing private is in it."""
+"""A page may be mailed, so this module escapes every value and keeps private things out."""
 
 import base64
 import re
@@ -22,29 +22,29 @@ def data_uri(content: bytes, media_type: str) -> str:
 
 
 def pictures_beside(page: str) -> str:
-    """The folder that holds a page's private pictures."""
+    """Name the folder that holds a page's private pictures."""
     return f"{PRIVATE_PICTURES}/{Path(page).stem}"
 
 
 @dataclass
 class Page:
-    """A page in the making, and the files that it links to."""
+    """A page collects the files that it links to while it is being built."""
 
     name: str
     shares_pictures: bool = False
     downloads: str | None = ""
-    """The folder of its tables and figures, seen from the page. With None, it carries them."""
+    """Tables and figures go in this folder, seen from the page. With None, they are embedded."""
     files: Files = field(default_factory=dict)
 
     def offer(self, name: str, content: bytes, is_picture: bool = False) -> str:
-        """The link to a download."""
+        """Add a download, and return its link."""
         if is_picture and not self.shares_pictures:
             return self._link(f"{pictures_beside(self.name)}/{Path(name).name}", content)
         link = self._link(f"{self.downloads or ''}{name}", content)
         return data_uri(content, "application/octet-stream") if self.downloads is None else link
 
     def picture(self, png: bytes) -> str:
-        """The source of an image that shows the user's data."""
+        """Add an image that shows the user's data, and return its source."""
         if self.shares_pictures:
             return data_uri(png, "image/png")
         return self.offer(f"{checksum(png)[:16]}.png", png, is_picture=True)
@@ -73,6 +73,6 @@ def _shareable(value: Any) -> Any:
 
 
 def _breakable(name: str) -> Markup:
-    """A SPEC then wraps between its parts, and not within a word."""
+    """Let a SPEC wrap between its parts, so that it does not break within a word."""
     parts = re.split(r"(?<=\w\()(?=\w+=)|(?<=[\w)]\+)(?=[^\W\d])", without_paths(name))
     return Markup("<wbr>").join(parts)

@@ -1,4 +1,4 @@
-"""The HTML report of one protocol's boards, or of several protocols side by side."""
+"""A report shows one protocol's boards, or several protocols side by side."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -9,7 +9,7 @@ from arena import __version__
 from arena.hashing import digest
 from arena.leaderboards.pages.pictures import stored_picture
 from arena.leaderboards.pages.render import Page, pictures_beside
-from arena.leaderboards.pages.sections import board_section, downloads, inline
+from arena.leaderboards.pages.sections import board_section, study_section
 from arena.leaderboards.tables import explaining
 from arena.leaderboards.tables.listing import Listing
 from arena.leaderboards.tables.threats import threat_table
@@ -24,13 +24,12 @@ _FIGURES = ("trade-off", "epochs", "curves", "pictures", "across-*")
 
 
 def file_patterns(tracks: Iterable[str]) -> list[str]:
-    """All that a report on these tracks may write."""
+    """These patterns match all that a report on these tracks may write."""
     patterns = [REPORT, f"{pictures_beside(REPORT)}/*"]
     for track in tracks:
         patterns += [f"plots/{track}-{figure}.pdf" for figure in _FIGURES]
-        patterns += [
-            f"tables/{track}{s}.{kind}" for s in ("", "-boards") for kind in ("csv", "tex")
-        ]
+        for kind in ("csv", "tex"):
+            patterns += [f"tables/{track}.{kind}", f"tables/{track}-boards.{kind}"]
     return patterns
 
 
@@ -42,9 +41,9 @@ class Report:
     results: StageCache | None = None
     """Without it, the report has no pictures."""
     like: Listing | None = None
-    """With it, tables are cut down as it is, and the page carries its downloads."""
+    """If it is given, tables are cut down as it is, and the page embeds its downloads."""
     compares: bool = False
-    """Whether it sets protocols side by side, and so links to their own reports."""
+    """If it is set, the report puts protocols side by side and links to their own reports."""
 
     def __post_init__(self) -> None:
         shared = self.boards[0].info.pictures_may_leave
@@ -52,8 +51,9 @@ class Report:
 
     @cached_property
     def edition(self) -> str:
-        """A hash of what it shows."""
-        matches = [sorted(m.slot for s in b.played for m in s.matches) for b in self.boards]
+        """This hash changes whenever the report's content does."""
+        standings = [standing for board in self.boards for standing in board.standings]
+        matches = [sorted(match.slot for match in (*s.matches, *s.unused)) for s in standings]
         infos = [asdict(replace(board.info, played=0)) for board in self.boards]
         return digest(__version__, infos, matches, [[b.rows, b.match_rows()] for b in self.boards])
 
@@ -69,7 +69,7 @@ class Report:
             keys = differences([board.info for board in boards])
             infos = {board.info.id: board.info for board in in_order(boards)}.values()
             return {
-                "sections": list(map(self._comparison, by_track(boards))),
+                "sections": [study_section(self._page, self._listing(b)) for b in by_track(boards)],
                 "boards": [(one, described(keys[one.id])) for one in infos],
             }
         pictures = partial(stored_picture, self.results)
@@ -83,17 +83,3 @@ class Report:
 
     def _listing(self, boards: Sequence[Board]) -> Listing:
         return replace(self.like or Listing([]), boards=boards)
-
-    def _comparison(self, boards: Sequence[Board]) -> dict[str, Any]:
-        from arena.leaderboards.pages.study_plots import study_plots  # matplotlib is slow.
-
-        track, drawn, listing = (boards[0].track, list(study_plots(boards)), self._listing(boards))
-        plots, table = {plot.name: plot.files for plot in drawn}, listing.table()
-        return {
-            "track": track,
-            "table": table,
-            "links": downloads(self._page, f"{track.name}-boards", listing, plots),
-            "glossary": list(explaining.glossary(boards[0], table)),
-            "statuses": [line.row["status"] for line in listing.lines],
-            "plots": [(plot, inline(plot.files)) for plot in drawn],
-        }

@@ -1,4 +1,4 @@
-"""Keeping the output folder's reports: one for each board, one over all, and the last run's."""
+"""The output folder keeps a report for each board, one over all, and one for the last run."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -22,7 +22,7 @@ def claim_reports(output: Output, tracks: Mapping[str, Collection[str]]) -> None
 
 
 def save_reports(run: Sequence[StoredBoard]) -> dict[str, Report]:
-    """Returns each board's, by its id."""
+    """Write the reports that have changed, and return each board's by its id."""
     output = run[0].output
 
     def save(report: Report, place: str, reports: str | None) -> None:

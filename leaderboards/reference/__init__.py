@@ -1,1 +1,1 @@
-"""The reference boards: committed records, their ranking, and the site."""
+"""This package reads, ranks and extends the reference boards, and builds their site."""

@@ -1,22 +1,20 @@
-"""A reference board's folder: what it is about, its records, and their ranks."""
+"""This module reads a reference board's folder, and ranks its records."""
 
 import json
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, with_config
 
 from arena.engine.protocol.loading import load_protocol, preset_names
 from arena.errors import InputError, require, unknown
 from arena.leaderboards.reference.records import (
+    CONTROL,
     Record,
     RecordedRun,
-    as_bytes,
     leakage_of,
     read_record,
 )
@@ -36,29 +34,13 @@ MAINTAINERS = "inversion-arena"
 class About:
     title: str
     protocol: str
-    """A preset, or a file in the board's folder."""
+    """It names a preset, or a file in the board's folder."""
     summary: str = ""
     order: int = 0
     closed: str = ""
-    """Why it takes no submissions."""
+    """If it is set, it says why the board takes no submissions."""
     tolerance: dict[str, float] = field(default_factory=dict)
-    """How far another processor moves each track's score, as a share, and "accuracy" in points."""
-
-
-@dataclass(frozen=True)
-class Submission:
-    """A record with the files that it names."""
-
-    record: Record
-    files: Mapping[str, bytes]
-
-    def write(self, folder: Folder) -> Path:
-        """It keeps the runs of a record that is there already, unless it has played them again."""
-        path, record = folder.path / self.record.file, self.record
-        with suppress(InputError):
-            record = record.joined(read_record(path))
-        folder.write({**self.files, path.name: as_bytes(record)})
-        return path
+    """Another processor may move a track's score by this share, and "accuracy" by these points."""
 
 
 @dataclass(frozen=True)
@@ -66,10 +48,10 @@ class ReferenceBoard:
     folder: Path
     about: About
     info: BoardInfo | None
-    """None until something has been played."""
+    """It is None until something has been played."""
     records: Sequence[Record]
     unpublished: Mapping[str, bytes] = field(default_factory=dict)
-    """The files of the records that are only being tried on it."""
+    """These files belong to records that are only being tried on the board."""
 
     @property
     def name(self) -> str:
@@ -80,30 +62,25 @@ class ReferenceBoard:
         own = self.about.protocol
         return own if own in preset_names() else str(self.folder / own)
 
+    @property
+    def shares_pictures(self) -> bool:
+        return self.info is not None and self.info.pictures_may_leave
+
     def file(self, name: str) -> bytes | None:
         path = self.folder / name
         return self.unpublished.get(name) or (path.read_bytes() if path.is_file() else None)
 
-    def under(self, file: str) -> Record | None:
+    def record_in(self, file: str) -> Record | None:
         return next((record for record in self.records if record.file == file), None)
 
     def of_role(self, role: str) -> list[Record]:
         return [record for record in self.records if record.entry.role == role]
 
-    def with_entries(self, submissions: Iterable[Submission], info: BoardInfo) -> "ReferenceBoard":
-        records, files = {record.file: record for record in self.records}, dict(self.unpublished)
-        for one in submissions:
-            earlier = records.get(one.record.file)
-            records[one.record.file] = one.record.joined(earlier) if earlier else one.record
-            files |= one.files
-        return replace(self, info=info, records=list(records.values()), unpublished=files)
-
     def require_fitting(self, record: Record, path: Path) -> None:
-        require(
-            self.info is not None and record.board == self.info.id,
-            f"{path} was played on board {record.board}, which is not that of {self.name}",
-        )
-        ranking = {track.name: track.ranks_by for track in self.info.tracks} if self.info else {}
+        if self.info is None or record.board != self.info.id:
+            other = f"board {record.board}, which is not that of {self.name}"
+            raise InputError(f"{path} was played on {other}")
+        ranking = {track.name: track.ranks_by for track in self.info.tracks}
         for match in (match for run in record.runs for match in run.matches):
             require(
                 match.scores.get(ranking.get(match.track, "")) is not None,
@@ -111,7 +88,7 @@ class ReferenceBoard:
             )
 
     def require_free(self, role: str, label: str, version: str, by: str) -> None:
-        """A label is its first holder's, and one entry has one label however it is spelt."""
+        """A label belongs to its first holder, and an entry has one label however it is spelt."""
         for record in self.of_role(role) if label != UNDEFENDED else ():
             held = record.entry
             require(
@@ -124,28 +101,19 @@ class ReferenceBoard:
             )
 
     def cells(self) -> set[tuple[str, str, str]]:
-        """The track, defense and attack of every result that counts."""
+        """Return the track, defense and attack of every result that counts."""
         return {
             (board.track.name, standing.name, standing.opponents[opponent])
             for board in self.boards
             for standing in board.standings
-            for opponent in standing.series
+            for opponent in standing.results
         }
 
-    def writable(self, info: BoardInfo | None, force: bool) -> Folder:
-        """Its folder. What its records name is the arena's, even if it came through git."""
-        known = [INFO, *(path.name for path in self.folder.glob("control.*.png"))]
-        for record in self.records:
-            known += filter(None, [record.file, record.source, *(r.picture for r in record.runs)])
-        return Folder(self.folder, force, not (info and info.pictures_may_leave), known)
-
-    def publish(
-        self, submissions: Sequence[Submission], info: BoardInfo, force: bool
-    ) -> list[Path]:
-        local: dict[str, Any] = {"arguments": [], "plugins": [], "plugin_files": [], "versions": {}}
-        nowhere, folder = replace(info, folder="", played=0.0, **local), self.writable(info, force)
-        folder.write({INFO: as_bytes(nowhere)})
-        return [one.write(folder) for one in submissions]
+    def writable(self, force: bool) -> Folder:
+        """The files that the records name count as the arena's, even if they came through git."""
+        known = [INFO, *(path.name for path in self.folder.glob(f"{CONTROL}*.png"))]
+        known += [name for record in self.records for name in (record.file, *record.named_files)]
+        return Folder(self.folder, force, not self.shares_pictures, known)
 
     @cached_property
     def boards(self) -> list[Board]:
@@ -166,7 +134,7 @@ class ReferenceBoard:
 
     @cached_property
     def results(self) -> dict[str, tuple[Match, Record, RecordedRun]]:
-        """Each match by its slot, with the record and the run that its leakage comes from."""
+        """Map each slot to its match, and to the record and run that its leakage comes from."""
         found = {
             match.slot: (match, record, run)
             for record in self.records
@@ -183,7 +151,7 @@ class ReferenceBoard:
         for slot, (match, record, run) in found.items():
             if not (home := prices.get((match.track, match.defense, match.seed))):
                 continue
-            # Else a processor's rounding would rank a defense that did nothing above none.
+            # Otherwise a processor's rounding could rank a useless defense above none.
             if run.as_undefended and (twin := found.get(replace(match, defense=plain).slot)):
                 undefended, record, run = twin
                 match = replace(match, scores=match.scores | leakage_of(undefended))
@@ -193,7 +161,7 @@ class ReferenceBoard:
         return results
 
     def unplayed(self, board: Board | None = None) -> list[str]:
-        """The defenses of the protocol or the records that this track, or every track, lacks."""
+        """List the known defenses that have not played this track or, without one, any track."""
         wanted = [UNDEFENDED, *load_protocol(self.protocol).defenses]
         wanted += [record.entry.label for record in self.of_role("defense")]
         played = {s.name for one in ([board] if board else self.boards) for s in one.standings}

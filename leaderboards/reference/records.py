@@ -1,4 +1,4 @@
-"""An entry and its matches as one JSON file, which is committed to a reference board."""
+"""A record holds an entry and its matches in one JSON file, which is committed to a board."""
 
 import json
 import math
@@ -17,14 +17,16 @@ from arena.store.tracks import ROW_FIELDS
 
 MAX_BYTES = 2**22
 RECORD_FILES = [f"*-{'[0-9a-f]' * 6}.{ending}" for ending in ("json", "py", "*.png")]
-"""The patterns of a record's file and of those that it names."""
-# It has no folder in it, since a record may come from anyone.
+"""These patterns match a record's file and the files that it names."""
+CONTROL = "control."
+"""The names of the controls' pictures start with this."""
+# A name may not include a folder, since a record may come from anyone.
 FileName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecordedRun:
-    """One defense's matches on one track, as one machine played them."""
+    """A run holds one defense's matches on one track, as one machine played them."""
 
     command: str
     hardware: str
@@ -32,7 +34,7 @@ class RecordedRun:
     date: str
     picture: FileName | None
     as_undefended: bool = False
-    """Whether its attacks went around the whole defense, and so met the undefended model."""
+    """It is set if the attacks went around the whole defense, and so met the undefended model."""
     matches: Annotated[list[Match], Field(min_length=1)]
 
     @property
@@ -47,16 +49,16 @@ class RecordedRun:
 @with_config(ConfigDict(allow_inf_nan=False))
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """A defense against the protocol's attacks, or a new attack against recorded defenses."""
+    """Its entry is a defense that met the protocol's attacks, or a new attack on the defenses."""
 
     format: Literal[2] = 2
     reference: str
     board: str
     by: str
     source: FileName | None = None
-    """Its plugin's file, beside the record. A built-in has none."""
+    """This plugin file lies beside the record. A built-in has none."""
     submitted_from: str | None = None
-    """The hardware of the submission that these figures, a maintainer's replay, confirmed."""
+    """If these figures are a maintainer's replay, this is the submitter's hardware."""
     entry: Entry
     opponents: list[Entry]
     runs: Annotated[list[RecordedRun], Field(min_length=1)]
@@ -65,11 +67,27 @@ class Record:
     def file(self) -> str:
         return f"{stem_of(self.entry)}.json"
 
-    def joined(self, earlier: "Record") -> "Record":
-        """With the runs of an earlier record that this one has not played again."""
-        if (earlier.board, earlier.entry.version) != (self.board, self.entry.version):
+    @property
+    def named_files(self) -> list[str]:
+        return list(filter(None, [self.source, *(run.picture for run in self.runs)]))
+
+    @property
+    def tracks(self) -> set[str]:
+        return {run.track for run in self.runs}
+
+    @property
+    def keyed_runs(self) -> dict[tuple[str, str], RecordedRun]:
+        return {(run.track, run.defense): run for run in self.runs}
+
+    def joined(self, earlier: "Record | None") -> "Record":
+        """Add the runs of an earlier record that this one has not played again."""
+        if (
+            not earlier
+            or earlier.board != self.board
+            or earlier.entry.version != self.entry.version
+        ):
             return self
-        runs = {(run.track, run.defense): run for run in (*earlier.runs, *self.runs)}
+        runs = earlier.keyed_runs | self.keyed_runs
         opponents = {entry.version: entry for entry in (*earlier.opponents, *self.opponents)}
         met = {v for run in runs.values() for m in run.matches for v in (m.attack, m.defense)}
         kept = [entry for version, entry in opponents.items() if version in met]
@@ -77,18 +95,22 @@ class Record:
 
 
 def stem_of(entry: Entry) -> str:
-    """The same for every version under one label, so a new record takes the old one's place."""
+    """Every version of a label has the same stem, so a new record replaces the old one."""
     family = re.sub(r"[^\w+]+", "_", entry.family, flags=re.ASCII).lstrip("+")[:60]
     return f"{family or 'entry'}-{digest(entry.role, entry.label)[:6]}"
 
 
+def control_picture(track: str, number: int) -> str:
+    return f"{CONTROL}{track}.{number}.png"
+
+
 def leakage_of(match: Match) -> dict[str, Any]:
-    """Its scores without the defense's accuracy and costs."""
+    """Return the match's scores without the defense's accuracy and costs."""
     return {name: value for name, value in match.scores.items() if name not in ROW_FIELDS}
 
 
 def portable(match: Match) -> Match:
-    """Without its times and stages, which mean nothing on another machine."""
+    """Drop the match's times and stages, which mean nothing on another machine."""
     scores = {name: value for name, value in match.scores.items() if name != "training_seconds"}
     return replace(match, scores=scores, seconds=None, stages=[], attack_stages=[], played=0.0)
 
@@ -97,11 +119,21 @@ def as_bytes(record: object) -> bytes:
     return f"{json.dumps(to_json(record), indent=1, ensure_ascii=False)}\n".encode()
 
 
+def _require_finite(value: Any, *keys: object) -> None:
+    """Python reads NaN and Infinity as JSON, and pydantic lets them into untyped fields."""
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            _require_finite(inner, *keys, key)
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{'.'.join(map(str, keys))} is no finite number")
+
+
 def read_record(path: Path) -> Record:
     require(path.is_file(), f"There is no record at {path}")
     require(path.stat().st_size <= MAX_BYTES, f"{path} is over 4 MiB, the limit for a record")
     try:
-        record = from_json(Record, upgraded_record(json.loads(path.read_bytes())))
+        _require_finite(content := json.loads(path.read_bytes()))
+        record = from_json(Record, upgraded_record(content))
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
@@ -118,8 +150,6 @@ def read_record(path: Path) -> Record:
             )
             scores = {name: score for name, score in match.scores.items() if score is not None}
             for name in dict.fromkeys(["accuracy", *scores]):
-                require(
-                    type(scores.get(name)) in (int, float) and math.isfinite(scores[name]),
-                    f"{path} has a match whose {name} is no finite number",
-                )
+                is_number = type(scores.get(name)) in (int, float)
+                require(is_number, f"{path} has a match whose {name} is no finite number")
     return record

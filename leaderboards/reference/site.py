@@ -1,21 +1,21 @@
-"""The reference boards as static pages, which need no server."""
+"""This module builds the reference boards' static pages, which need no server."""
 
 import glob
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
 
 from arena.hashing import digest
 from arena.leaderboards.pages.render import Page, pictures_beside
 from arena.leaderboards.pages.sections import board_section
 from arena.leaderboards.reference.board import MAINTAINERS, ReferenceBoard
-from arena.leaderboards.reference.records import Record, as_bytes
+from arena.leaderboards.reference.records import as_bytes, control_picture
 from arena.leaderboards.tables import explaining, wording
 from arena.leaderboards.tables.listing import Listing
 from arena.leaderboards.tables.threats import threat_table
 from arena.notices import examples
 from arena.ranking.boards import Board
+from arena.ranking.standings import Standing
 from arena.store.folder import Files
 from arena.store.records import Match
 from arena.store.tracks import TrackInfo
@@ -23,12 +23,8 @@ from arena.store.tracks import TrackInfo
 INDEX = "index.html"
 
 
-def control_picture(track: str, number: int) -> str:
-    return f"control.{track}.{number}.png"
-
-
 def table_of(reference: ReferenceBoard, board: Board, columns: Sequence[str] = ()) -> wording.Table:
-    """With who holds each row's best known attack, and what has not been played."""
+    """The table also names who holds each row's best attack, and what has not been played."""
     table = Listing([board], columns=columns).table()
     name = board.track.name
     machines = {run.hardware for _, _, run in reference.results.values() if run.track == name}
@@ -44,11 +40,14 @@ def table_of(reference: ReferenceBoard, board: Board, columns: Sequence[str] = (
     place = table.headings.index("Attack") + 1
     table.headings.insert(place, "Attack by")
     table.numeric.insert(place, False)
-    for standing, row, cells in zip(board.standings, board.rows, table.cells, strict=True):
-        holder = reference.results[standing.result.matches[0].slot][1] if row["rank"] else None
-        by = holder.by if holder and holder.entry.role == "attack" else MAINTAINERS
-        cells.insert(place, by if holder else "")
+    for standing, cells in zip(board.standings, table.cells, strict=True):
+        cells.insert(place, _attack_by(reference, standing) if standing.row["rank"] else "")
     return table
+
+
+def _attack_by(reference: ReferenceBoard, standing: Standing) -> str:
+    _, record, _ = reference.results[standing.result.matches[0].slot]
+    return record.by if record.entry.role == "attack" else MAINTAINERS
 
 
 def _picture(
@@ -83,18 +82,8 @@ def _citation(reference: ReferenceBoard) -> str:
     )
 
 
-def _provenance(record: Record) -> dict[str, Any]:
-    return {
-        "record": record,
-        "parameters": ", ".join(f"{k}={v}" for k, v in record.entry.texts.items()),
-        "hashes": ", ".join(f"{name} {own[:12]}" for name, own in record.entry.code.items()),
-    }
-
-
 def _page(name: str, reference: ReferenceBoard, links: dict[str, ReferenceBoard]) -> Files:
-    page = Page(
-        name, bool(reference.info and reference.info.pictures_may_leave), f"{reference.name}/"
-    )
+    page = Page(name, reference.shares_pictures, f"{reference.name}/")
     for record in reference.records:
         page.offer(f"records/{record.file}", as_bytes(record))
         if record.source:
@@ -109,7 +98,6 @@ def _page(name: str, reference: ReferenceBoard, links: dict[str, ReferenceBoard]
             for board in reference.boards
         ],
         threats=_threats(reference),
-        records=list(map(_provenance, reference.records)),
         citation=_citation(reference) if reference.records else None,
         settings=explaining.settings(reference.boards) if reference.boards else [],
     )
@@ -122,6 +110,6 @@ def build_site(references: Sequence[ReferenceBoard]) -> Files:
 
 
 def site_patterns(name: str) -> list[str]:
-    """What the site of this one board may write."""
+    """These patterns match all that the site of this one board may write."""
     own = [f"{glob.escape(name)}/{folder}/*" for folder in ("plots", "tables", "records")]
     return [INDEX, f"{pictures_beside(INDEX)}/*", *own]

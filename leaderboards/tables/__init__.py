@@ -1,1 +1,1 @@
-"""Boards as tables and sentences, for the terminal and for files."""
+"""This package writes boards as tables and sentences, for the terminal and for files."""

@@ -1,4 +1,4 @@
-"""A board for a stranger: what it found, what its words mean, and how to play it again."""
+"""This module says what a board found, what its words mean, and how to play it again."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from arena.leaderboards.tables import wording
 from arena.notices import examples, without_paths
 from arena.ranking.boards import Board
 from arena.ranking.commands import FROM_PYTHON, run_command
-from arena.ranking.rows import Row
+from arena.ranking.standings import Row
 from arena.store.records import UNDEFENDED, Entry
 
 _TERMS = {
@@ -25,7 +25,7 @@ _TERMS = {
 
 
 def finding(board: Board) -> str:
-    """Whether any of these defenses protects anything."""
+    """Say whether any of the board's defenses protects anything."""
     rows = [row for row in board.rows if row["rank"]]
     tried = [row for row in rows if row["defense"] != UNDEFENDED]
     within = [row for row in tried if row["status"] == "ranked"]
@@ -68,7 +68,7 @@ def _beside_controls(board: Board, best: Row | None) -> str:
 
 
 def glossary(board: Board, table: wording.Table) -> Iterator[tuple[str, str]]:
-    """Each term that the table uses."""
+    """Define each term that the table uses."""
     used = " ".join([*table.headings, *(cell for cells in table.cells for cell in cells)])
     for column in board.track.columns:
         if column.meaning and not column.best_of and wording.heading(column) in table.headings:
@@ -77,22 +77,8 @@ def glossary(board: Board, table: wording.Table) -> Iterator[tuple[str, str]]:
     yield from ((term, text) for term, text in _TERMS.items() if term in f"{used} Controls")
 
 
-def entries(board: Board) -> dict[str, list[tuple[Entry, str]]]:
-    """The defenses and the attacks, each with its own parameters."""
-    roster = board.standings[0].roster
-    attacks = dict.fromkeys(version for version, _ in board.standings[0].opponents)
-    listed = {
-        "Defenses": [s.entry for s in board.standings if s.name != UNDEFENDED],
-        "Attacks": [roster.entries[version] for version in attacks],
-    }
-    return {
-        title: [(e, ", ".join(f"{k}={v}" for k, v in e.texts.items())) for e in own]
-        for title, own in listed.items()
-    }
-
-
 def settings(boards: Sequence[Board]) -> list[tuple[str, str]]:
-    """The protocol's keys that have a value, without those of tracks that were not played."""
+    """List the protocol's keys that have a value, except those of unplayed tracks."""
     info = boards[0].info
     unplayed = {track.name for track in info.tracks} - {board.track.name for board in boards}
     return [
@@ -103,17 +89,15 @@ def settings(boards: Sequence[Board]) -> list[tuple[str, str]]:
 
 
 def reproduction(boards: Sequence[Board]) -> tuple[list[str], list[str]]:
-    """The commands that give these boards' ranked rows, and remarks on any other rows."""
+    """Return the commands that give the ranked rows, and remarks on any other rows."""
     runs: dict[tuple[frozenset[str], int], dict[str, Entry]] = {}
     left_out: dict[str, None] = {}
     for board in boards:
-        ranked = [s for s, row in zip(board.standings, board.rows, strict=True) if row["rank"]]
-        named = [standing.entry for standing in ranked if standing.entry.spec]
+        named = [standing.entry for standing in board.ranked if standing.entry.spec]
         left_out |= {s.name: None for s in board.standings if s.entry not in named}
         if named:
-            attacks = [ranked[0].roster.entries[version] for version, _ in ranked[0].opponents]
-            key = frozenset(entry.version for entry in named), 1 + ranked[0].seeds[-1]
-            runs.setdefault(key, {}).update({e.version: e for e in (*named, *attacks)})
+            key = frozenset(entry.version for entry in named), 1 + board.ranked[0].seeds[-1]
+            runs.setdefault(key, {}).update({e.version: e for e in (*named, *board.attacks)})
     commands = [run_command(boards[0].info, own.values(), key[1]) for key, own in runs.items()]
     remarks = [f"This board was played {FROM_PYTHON}."] * (None in commands)
     if left_out and None not in commands:

@@ -1,4 +1,4 @@
-"""Tables for the terminal, Markdown and LaTeX, and rows as JSON and CSV. Names stay text."""
+"""This module writes tables and rows in every format, and escapes names so they stay text."""
 
 import csv
 import io
@@ -123,7 +123,7 @@ def as_latex(table: Table) -> str:
 
 
 def write(form: str, tables: Sequence[Table], rows: Sequence[dict[str, Any]]) -> None:
-    """To standard output: the rows as json or csv, or else the tables."""
+    """Print the rows if the format is json or csv, and otherwise the tables."""
     if form == "table":
         for table in tables:
             print_table(table)

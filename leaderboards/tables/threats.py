@@ -1,15 +1,15 @@
-"""One table of every defense against every threat model."""
+"""This module builds one table of every defense against every threat model."""
 
 from collections.abc import Sequence
 
 from arena.leaderboards.tables import wording
 from arena.ranking.boards import Board, boards_of
-from arena.ranking.rows import Row
+from arena.ranking.standings import Row
 from arena.store.output import StoredBoard
 
 
 def threat_boards(played: StoredBoard) -> list[Board]:
-    """This protocol's, and for each track that it lacks, the folder's latest that has it."""
+    """Return this protocol's boards. A track that it lacks comes from the folder's latest."""
     every = sorted(played.with_neighbours(), key=lambda one: (one is played, one.info.played))
     latest = {board.track.name: board for one in every for board in boards_of(one)}
     order = [track.name for track in played.info.tracks]

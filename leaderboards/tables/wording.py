@@ -1,4 +1,4 @@
-"""A board as people read it: numbers, warnings above the table, and notes beneath it."""
+"""This module words a board's numbers, the warnings above its table and the notes beneath."""
 
 import math
 import re
@@ -8,9 +8,8 @@ from statistics import fmean
 
 from arena.notices import examples
 from arena.ranking.boards import Board
-from arena.ranking.rows import Row
+from arena.ranking.standings import Row
 from arena.ranking.statistics import sampling_error, spread
-from arena.store.records import UNDEFENDED
 from arena.store.tracks import Column
 
 ACCURACY = Column(name="accuracy", heading="Accuracy", private="higher")
@@ -40,7 +39,6 @@ class Table:
     cells: list[list[str]]
     notes: list[str]
     warnings: list[str] = field(default_factory=list)
-    """Shown above it."""
 
 
 def one_line(text: str) -> str:
@@ -57,7 +55,7 @@ def number(column: Column, value: float | None, interval: float | None = None) -
 
 
 def over_seeds(column: Column, values: Sequence[float]) -> str:
-    """Their mean, with its interval or else with their range."""
+    """Show the mean with its interval, or else with the values' range."""
     mean, (below, above, is_range) = fmean(values), spread(values)
     if is_range and below + above:
         low, high = number(column, mean - below), number(column, mean + above)
@@ -79,12 +77,8 @@ def attack_name(label: str | None, epoch: int | None) -> str:
     return (label or "") + (f" at epoch {epoch}" if epoch else "")
 
 
-def seed_count(count: int) -> str:
-    return "single seed" if count == 1 else f"{count} seeds"
-
-
 def warnings(board: Board) -> list[str]:
-    """Why none of its ranks should be trusted."""
+    """Give the reasons why none of the board's ranks should be trusted."""
     info, accuracy, found = board.info, board.undefended_accuracy, []
     if accuracy is None:
         return []
@@ -97,7 +91,7 @@ def warnings(board: Board) -> list[str]:
         )
     edge = min(accuracy, max(0.5, accuracy - info.accuracy_budget / 100))
     error = 100 * sampling_error(edge, info.test_images) if info.test_images else 0
-    if 0 < info.accuracy_budget < error:
+    if info.test_images and 0 < info.accuracy_budget < error:
         needed = math.ceil(info.test_images * (error / info.accuracy_budget) ** 2)
         found.append(
             f"{info.test_images:,} test images measure accuracy only to ±{error:.1f} points, so "
@@ -108,26 +102,15 @@ def warnings(board: Board) -> list[str]:
 
 
 def notes(board: Board, signs: bool = True) -> list[str]:
-    """Without `signs`, for a table that has no arrows, intervals or marks for ties."""
+    """Turn `signs` off for a table that has no arrows, intervals or marks for ties."""
     rows = board.rows
-    if not rows:
-        return []
-    seeds = next((row for row in rows if row["rank"]), rows[0])["seeds"]
-    lines = [
-        board.info.note,
+    order = (
         f"Most private first, among entries that lose at most {board.info.accuracy_budget:g} "
         "points of accuracy; the others follow."
-        + " Arrows point to what a defender wants."
-        * signs,
-        "Single seed: no intervals, and close ranks may swap with another seed."
-        if seeds == 1
-        else f"Means over {seeds} seeds."
-        if not signs
-        else "Mean and range of 2 seeds, which are too few for an interval."
-        if seeds == 2
-        else f"Mean ± 95% interval over {seeds} seeds; or their range, where that would pass zero.",
-        board.unused_seeds,
-    ]
+    )
+    arrows = " Arrows point to what a defender wants." if signs else ""
+    seeds = _seeds_note(rows[0]["seeds"], signs)
+    lines = [board.info.note, order + arrows, seeds, board.unused_seeds]
     if any(row["tied"] for row in rows):
         mark = "=" if signs else "“tied”"
         lines.append(
@@ -147,7 +130,7 @@ def notes(board: Board, signs: bool = True) -> list[str]:
             "Uninformative (no better than the controls on the undefended model): "
             f"{', '.join(board.uninformative)}."
         )
-    present, meanings = ({flag for row in rows for flag in row["flags"]}, FLAGS | board.track.flags)
+    present, meanings = {flag for row in rows for flag in row["flags"]}, FLAGS | board.track.flags
     lines += [f"{flag}: {meaning}." for flag, meaning in meanings.items() if flag in present]
     reasons: dict[tuple[str, str], list[str]] = {}
     for row in rows:
@@ -160,13 +143,20 @@ def notes(board: Board, signs: bool = True) -> list[str]:
     return list(filter(None, lines))
 
 
+def _seeds_note(seeds: int, signs: bool) -> str:
+    if seeds == 1:
+        return "Single seed: no intervals, and close ranks may swap with another seed."
+    if not signs:
+        return f"Means over {seeds} seeds."
+    if seeds == 2:
+        return "Mean and range of 2 seeds, which are too few for an interval."
+    return f"Mean ± 95% interval over {seeds} seeds; or their range, where that would pass zero."
+
+
 def _track_notes(board: Board) -> list[str]:
-    complete = [row for row in board.rows if row["rank"]]
-    if not complete:
-        return []
-    row = next((row for row in complete if row["defense"] == UNDEFENDED), complete[0])
     return [
         note.text.format(*(number(board.track.by_name[name], row[name]) for name in note.scores))
+        for row in [standing.row for standing in board.undefended_first[:1]]
         for note in board.track.notes
         if all(row[name] is not None for name in note.scores)
     ]
