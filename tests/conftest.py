@@ -9,7 +9,7 @@ from arena.data.reading import Reader
 from arena.engine import tournament as play_module
 from arena.offline import silence_mlflow, silence_ray
 from arena.plugins import registry
-from support import Arena, SilentPublisher
+from support import BLANK_PLOT, Arena, SilentPublisher
 
 silence_mlflow()
 silence_ray(loopback=True)
@@ -35,6 +35,12 @@ def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     with registry.setting_aside():
         yield
+
+
+@pytest.fixture
+def without_plots(monkeypatch):
+    """Drawing takes most of a report's time, so a test that looks at no plot skips it."""
+    monkeypatch.setattr("arena.leaderboards.pages.drawing.rendered", lambda draw: BLANK_PLOT)
 
 
 @pytest.fixture(scope="session")

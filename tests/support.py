@@ -28,6 +28,7 @@ from arena.tracks.classes import track_info as class_info
 ROOT = Path(__file__).parents[1]
 ARENA = [sys.executable, "-P", "-m", "arena"]
 AUDITS_ONLY = {"linkage", "attribute"}  # test_audit_verdicts.py shows their effects.
+BLANK_PLOT = dict.fromkeys(("svg", "phone", "pdf"), b"plot")
 HOSTILE_NAMES = ["<script>alert(1)</script>", "=1+1", "a_b & 5%", "a|b", "[red]", "$x^$ 'q' \\"]
 
 

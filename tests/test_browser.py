@@ -3,6 +3,7 @@ import re
 import shutil
 import signal
 import subprocess
+import tarfile
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -12,11 +13,13 @@ from playwright.sync_api import expect, sync_playwright
 from arena import tournament
 from arena.cli.main import main
 from arena.leaderboards.pages.report import Report
-from arena.leaderboards.reference.board import load_references
+from arena.leaderboards.pages.saving import save_reports
+from arena.leaderboards.reference.board import OURS, load_references
 from arena.plugins import registry
 from support import (
     ARENA,
     HOSTILE_NAMES,
+    ROOT,
     background,
     board_json,
     match,
@@ -220,11 +223,15 @@ def test_the_report_opens_offline_and_leads_to_every_track(page, board, width):
 
 @pytest.mark.parametrize("width", [390, 1280])
 def test_the_site_leads_from_board_to_board_and_to_the_records(page, width):
-    assert main(["reference", "site"]) == 0
+    with tarfile.open(ROOT / "tests/fixtures/release-2/saved.tar.xz") as saved:
+        saved.extractall("saved", filter="data")
+    records = shutil.copytree(OURS, "saved/records", dirs_exist_ok=True)
+    assert main(["reference", "site", "--records", records]) == 0
     page.context.set_offline(True)
     page.set_viewport_size({"width": width, "height": 800})
     page.goto(Path("site/index.html").absolute().as_uri())
-    first, *others = load_references()
+    first, *others = load_references(records)
+    assert others and any(reference.records for reference in (first, *others))
     for reference in (*others, first):
         page.get_by_role("link", name=reference.about.title, exact=True).click()
         expect(page.locator("nav b")).to_have_text(reference.about.title)
@@ -238,8 +245,31 @@ def test_the_site_leads_from_board_to_board_and_to_the_records(page, width):
         expect(page.locator("details pre:visible")).to_have_count(
             sum(len(record.runs) for record in reference.records)
         )
+        links = page.locator("details a, .links a").evaluate_all("all => all.map(a => a.pathname)")
+        assert len(links) >= len(reference.records)
+        assert all(Path(unquote(link)).is_file() for link in links)
+        assert page.locator("figure img").count() >= len(names)
         assert all(page.evaluate("[...document.images].map(image => image.naturalWidth)"))
         assert fits(page, width)
+    assert page.outside == []
+
+
+def test_private_pictures_show_beside_their_folder_and_a_copy_says_they_are_left_out(page, arena):
+    save_reports(arena.play(["topk"]).boards)
+    Path("mailed").mkdir()
+    shutil.copy(arena.out / "report.html", "mailed")
+    pictures, widths = page.locator("figure img"), "all => all.map(image => image.naturalWidth)"
+    page.goto((arena.out / "report.html").as_uri())
+    assert (count := pictures.count()) >= 3
+    assert all(pictures.evaluate_all(widths))
+    assert all("/private-pictures/" in one.evaluate("image => image.src") for one in pictures.all())
+
+    page.goto(Path("mailed/report.html").absolute().as_uri())
+    assert pictures.evaluate_all(widths) == [0] * count
+    expect(page.get_by_text("left out of a copy that is sent on")).to_be_visible()
+    notes = page.get_by_alt_text("Left out: this picture is private.")
+    assert [note.is_visible() for note in notes.all()] == [True] * count
+    assert all(page.locator("picture img").evaluate_all(widths))
     assert page.outside == []
 
 

@@ -80,13 +80,14 @@ def test_names_stay_text_in_latex(board):
     assert latex.isascii()
 
 
-def test_the_report_is_self_contained_and_names_stay_text(board):
+def test_the_report_is_self_contained_and_names_stay_text(board, request):
     files = Report([board]).files()
     page = Page(files["report.html"].decode())
     assert set(HOSTILE_NAMES) <= set(page.texts)
     assert "script" not in page.tags
     assert sum(source.startswith("data:") for source in page.sources) == 5
     assert {s for s in page.sources if not s.startswith("data:")} == files.keys() - {"report.html"}
+    request.getfixturevalue("without_plots")
     alone = Page(Report([board], None, Listing([])).files()["report.html"].decode())
     assert all(source.startswith("data:") for source in alone.sources)
     for plot in ("trade-off", "epochs"):

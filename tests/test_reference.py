@@ -74,7 +74,7 @@ def published(tmp_path_factory):
 
 
 @pytest.fixture
-def tiny(published, monkeypatch):
+def tiny(published, monkeypatch, without_plots):
     """The records alone, as a clone has them."""
     monkeypatch.setattr("arena.engine.tournament.Publisher", SilentPublisher)
     return shutil.copytree(published / "records", "records")
@@ -166,7 +166,8 @@ def test_a_plugin_that_was_swapped_or_fails_gets_no_record(tiny, capsys):
     assert "not the one" in capsys.readouterr().err and files() == before
 
 
-def test_a_machine_on_which_the_undefended_model_differs_is_told(tiny, capsys):
+def test_a_machine_on_which_the_undefended_model_differs_is_told(tiny, published, capsys):
+    shutil.copytree(published / "arena-out", "arena-out")  # The undefended model is cached.
     edit(next(Path("records/tiny").glob("none*.json")), inflate)
     assert submit(status=3)
     assert "Mismatch. none on the activations track: Aligned MSE" in capsys.readouterr().err
@@ -293,6 +294,7 @@ def test_the_site_says_what_was_not_played_and_its_links_lead_to_files(tiny):
         (lambda record: first(record)["scores"].update(mse="1"), "mse is no finite"),
         (lambda record: record["entry"].update(played=math.nan), "entry.played"),
         (lambda record: record["entry"]["parts"][0]["parameters"].update(k=math.inf), "finite"),
+        (lambda record: first(record).update(effort={"budget": [-math.inf]}), "budget.0 is no"),
         (lambda record: first(record)["scores"].pop("aligned_mse"), "without the score"),
         (lambda record: first(record).update(track="watched"), "in the wrong run"),
         (lambda record: record.update(board="0"), "is not that of tiny"),

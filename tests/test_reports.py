@@ -21,7 +21,7 @@ from arena.ranking.boards import boards_of
 from support import HOSTILE_NAMES, match, program, ranked
 
 
-def test_the_printed_command_gives_this_board_or_says_why_none_can(arena, capsys):
+def test_the_printed_command_gives_this_board_or_says_why_none_can(arena, capsys, without_plots):
     play = ["run", "smoke", "--serial", "-a", "linear"]
     first = ["-d", "laplace", "-d", "dropout+topk(keep=0.5)", "-d", "bottleneck"]
     assert main([*play, *first, "--set", "defaults.laplace.scale=0.2"]) == 0
@@ -58,7 +58,7 @@ def test_a_board_says_whether_anything_is_protected(others, words):
     assert words in explaining.finding(ranked([match("none"), *others])[0])
 
 
-def test_every_term_is_defined_and_entries_show_their_own_parameters(arena):
+def test_every_term_is_defined_and_entries_show_their_own_parameters(arena, without_plots):
     attacks = ["linear", "gmi", "pcat"]
     boards = boards_of(arena.play(["laplace(scale=0.3)"], attacks).played)
     for board in boards:

@@ -21,7 +21,7 @@ from arena.leaderboards.tables.formats import as_markdown
 from arena.leaderboards.tables.listing import board_table
 from arena.ranking.boards import boards_of
 from arena.ranking.studies import series
-from support import info, match, ranked, rows
+from support import BLANK_PLOT, info, match, ranked, rows
 
 
 @pytest.fixture
@@ -61,7 +61,9 @@ def test_a_study_gives_the_boards_of_separate_runs_and_shares_their_stages(arena
     assert "model.cut" in board("--all", "--format", "latex")
 
 
-def test_no_run_overwrites_an_earlier_report_and_the_overview_plots_across_runs(arena):
+def test_no_run_overwrites_an_earlier_report_and_the_overview_plots_across_runs(arena, monkeypatch):
+    # Only the overview's plots are really drawn.
+    monkeypatch.setattr("arena.leaderboards.pages.plots.plots", lambda _: {"trade-off": BLANK_PLOT})
     first = arena.play(model__cut=1)
     save_reports(first.boards)
     kept = arena.out / "reports" / first.played.info.id / "report.html"
@@ -162,6 +164,7 @@ def test_what_cannot_be_played_is_refused_with_the_right_form(arena, settings, m
         arena.prepare(**settings)
 
 
+@pytest.mark.usefixtures("without_plots")
 def test_filters_and_columns_cut_every_format_and_an_ablation_gets_its_switches(arena, board):
     @register("two_part")
     @dataclass
@@ -191,6 +194,7 @@ def test_filters_and_columns_cut_every_format_and_an_ablation_gets_its_switches(
     assert "clip=false" in page
     assert '<td class="name">two_part(clip=true' not in page
     assert sorted(p.name for p in Path("figures").iterdir()) == [
+        ".arena",
         "activations-pictures.pdf",
         "activations-trade-off.pdf",
     ]

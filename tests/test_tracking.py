@@ -15,6 +15,8 @@ from arena.leaderboards.mlflow.tracking import Tracking
 from arena.offline import silence_mlflow
 from support import HOSTILE_NAMES, Logged, background, wait_for, write_plugin
 
+pytestmark = pytest.mark.usefixtures("without_plots")
+
 
 def play(out, defenses, **options):
     return tournament(
