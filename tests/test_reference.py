@@ -145,7 +145,8 @@ def test_a_submission_is_ranked_without_the_others_and_then_verified(tiny, capsy
     record.write_text(edit_command)
     command("verify", record, "--serial", "--out", "checked")
     assert rows()[HOSTILE_NAMES[0]]["rank"] and not Path("pwned").exists()
-    assert all(files()[path] == content for path, content in before.items())
+    changed = {path for path, content in before.items() if files()[path] != content}
+    assert changed == {Path("records/tiny/.arena/files.json")}
     command("site")
     page = Path("site/index.html").read_text()
     assert "entered by A submitter" in page and "pwned" not in page and "<script" not in page
