@@ -120,6 +120,7 @@ def test_the_engineers_walk(installed):
         "    return timm.models.VisionTransformer(num_classes=0, embed_dim=96, depth=2)\n"
     )
     page = page.replace("timm/vit_small_patch16_224.dino", "vit:build")
+    page = page.replace("enumerate(photos)", "enumerate(photos[:4])")  # This leaves 49 tiles.
     output = installed.follow(re.sub(r"--images photos (--victims 4|-a linear)", BRIEFLY, page))
     shallow, deep = json.loads(Path("arena-out/audit.json").read_text())
     assert (shallow["severity"], shallow["shape"]) == ("recognisable", [64, 56, 56])
