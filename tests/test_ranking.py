@@ -1,3 +1,4 @@
+import sys
 from dataclasses import replace
 from itertools import combinations
 from statistics import fmean
@@ -7,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from arena.leaderboards.tables.listing import board_table
 from arena.leaderboards.tables.wording import notes
 from arena.ranking.statistics import half_width, seeds_tell_apart
 from support import match, ranked
@@ -185,3 +187,10 @@ def test_a_label_only_attack_must_do_better_to_be_named():
     ]
     row = board(played)["none"]
     assert (row["attack"], row["flags"]) == ("b", [])
+
+
+def test_a_single_seed_needs_no_scipy(monkeypatch):
+    for name in ("scipy", "scipy.special", "scipy.stats"):
+        monkeypatch.setitem(sys.modules, name, None)
+    (shown,) = ranked([match("none"), match("a", mse=0.02)])
+    assert [cells[:2] for cells in board_table(shown).cells] == [["1", "a"], ["2", "none"]]
