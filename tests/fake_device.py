@@ -118,6 +118,7 @@ def pretend_cuda(gpu, device=ELSEWHERE, assign=setattr):
         "empty_cache": gpu.empty_cache,
         "mem_get_info": lambda _=None: (gpu.capacity - gpu.used, gpu.capacity),
         "memory_reserved": lambda _=None: gpu.used,
+        "max_memory_allocated": lambda: gpu.peak,
         "memory_allocated": lambda _=None: gpu.used,
     }
     for name, answer in answers.items():

@@ -9,6 +9,8 @@ from test_devices import fused_anywhere  # noqa: F401
 
 from arena import Context, Defense
 from arena.doctor import report, trials
+from arena.dry_run import DryRun
+from arena.engine.runners.forecast import forecast
 from arena.engine.stages.execution import Request, execute
 from arena.seeding import stream
 from arena.toolkit import Prior, search_points
@@ -120,6 +122,15 @@ def test_a_run_and_the_doctor_name_a_driver_that_is_too_old(arena, monkeypatch, 
     assert "Running on the CPU (no GPU: " in run and cause in run and cause in doctor
 
 
+@pytest.mark.slow
+def test_a_dry_run_rehearses_on_the_gpu(arena, gpu):
+    plan = arena.prepare(data__limit=60).plan
+    with gpu:
+        _, time, memory, _ = forecast(plan, DryRun(), serial=True)
+    assert time.startswith("Time:     about ") and " on Simulated" in time
+    assert gpu.peak and "of a GPU's for each stage" in memory
+
+
 def searched(device, before_a_chunk=lambda: None):
     """The images found, and the chunks. Each image keeps about 16 kB for its backward pass."""
     chunks = []
@@ -162,7 +173,6 @@ def test_the_latent_search_halves_its_chunks_when_a_neighbour_takes_the_memory(g
 def test_the_doctor_passes_a_sound_device_and_fails_a_full_one(gpu, monkeypatch, capsys):
     monkeypatch.setattr(trials, "GPU_SPEED_TRIAL", (2, 4))
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
-    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: gpu.peak)
     with gpu:
         assert report.examine_gpu(0), capsys.readouterr().out
         gpu.capacity = 0

@@ -3,7 +3,9 @@
 import shlex
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from arena.cli.options import (
     DEFAULT_OUT,
@@ -17,6 +19,10 @@ from arena.cli.options import (
     Serial,
 )
 from arena.errors import require
+
+if TYPE_CHECKING:
+    from arena.dry_run import DryRun
+    from arena.engine.planning.planner import Plan
 
 
 def main(
@@ -52,8 +58,9 @@ def main(
         set: KEY=VALUE, as in training.epochs=5; repeatable. A list makes a study.
         address: Join the Ray cluster at this address.
         board: Refuse unless the protocol gives the board with this id.
-        dry_run: List the stages and what is cached.
+        dry_run: List the stages, the downloads, and the time, memory and disk needed.
     """
+    from arena.dry_run import running_dry
     from arena.engine.planning.board_ids import board_id
     from arena.engine.planning.resolution import Choices
     from arena.engine.protocol.values import parse_override
@@ -62,7 +69,6 @@ def main(
     from arena.leaderboards.tables.formats import print_table
     from arena.leaderboards.tables.listing import Listing
     from arena.leaderboards.tables.threats import threat_boards, threat_table
-    from arena.leaderboards.tables.wording import one_line
     from arena.ranking.boards import boards_of
     from arena.ranking.selection import by_track
 
@@ -71,22 +77,17 @@ def main(
         if value is not None:
             settings[key] = value
     choices = Choices(defenses=defense or None, attacks=attack, plugins=plugin, tune=tune)
-    tournament = Tournament(protocol, settings, choices, out, force)
-    boards = [board_id(resolved) for resolved in tournament.plan.protocols]
-    require(
-        board is None or boards == [board],
-        f"This gives board {', '.join(boards)}, not {board}: the images, the protocol or "
-        "the arena's version differ. Leave --board out to play it anyway",
-    )
-    if dry_run:
-        stages, cached = tournament.plan.stages, tournament.plan.cached
-        for key, stage in stages.items():
-            state = "cached" if key in cached else "to run"
-            print(f"{state}  {stage.kind:7}  {one_line(stage.label)}")
-        if tournament.plan.may_grow:
-            print(f"Their results may call for at most {tournament.plan.most_to_come} more")
-        print(f"{len(stages)} stages: {len(stages) - len(cached)} to run, {len(cached)} cached")
-        return 0
+    with running_dry() if dry_run else nullcontext() as dry:
+        tournament = Tournament(protocol, settings, choices, out, force)
+        boards = [board_id(resolved) for resolved in tournament.plan.protocols]
+        require(
+            board is None or boards == [board] or bool(dry and dry.made_up),
+            f"This gives board {', '.join(boards)}, not {board}: the images, the protocol or "
+            "the arena's version differ. Leave --board out to play it anyway",
+        )
+        if dry:
+            _preview(tournament.plan, dry, serial)
+            return 0
     summary = tournament.play(address, serial)
     for track in by_track([one for played in summary.boards for one in boards_of(played)]):
         print_table(Listing(track).table())
@@ -97,6 +98,22 @@ def main(
     print(f"Browse: {_program()} ui{where}")
     print(summary)
     return 1 if summary.failed else 0
+
+
+def _preview(plan: "Plan", dry: "DryRun", serial: bool) -> None:
+    from arena.engine.runners.forecast import forecast
+    from arena.leaderboards.tables.wording import one_line
+
+    stages, cached = plan.stages, plan.cached
+    for key, stage in stages.items():
+        print(f"{'cached' if key in cached else 'to run'}  {stage.kind:7}  {one_line(stage.label)}")
+    if dry.made_up:
+        print("Made-up images or weights stood in, so neither the cache nor --board was checked")
+    if plan.may_grow:
+        print(f"Their results may call for at most {plan.most_to_come} more")
+    for line in forecast(plan, dry, serial):
+        print(line, flush=True)
+    print(f"{len(stages)} stages: {len(stages) - len(cached)} to run, {len(cached)} cached")
 
 
 def _program() -> str:

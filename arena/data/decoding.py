@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from arena import dry_run
 from arena.data.collection import Collection, Geometry
 from arena.data.depth import Depth
 from arena.data.folders import Listing
@@ -28,6 +29,7 @@ from arena.store.names import CACHED_FILES
 
 MAX_PIXELS = 150_000_000
 DECODER_VERSION = 2
+DRY_RUN_FILES, DRY_RUN_SAMPLE = 2000, 64
 T = TypeVar("T")
 
 
@@ -60,7 +62,15 @@ def read_listing(
             for remark in (stored.metadata() or {}).values():
                 notice(remark)
             return labels.on(pixels, listing.files)
+    if (dry := dry_run.CURRENT.get()) and len(whole) > DRY_RUN_FILES:  # Decoding would take long.
+        few = whole.dealt_as(torch.arange(0, len(whole), len(whole) // DRY_RUN_SAMPLE))
+        shape = _decode(listing, few, geometry, None)[1].shape[1:]
+        labels = affordable(whole, shape, limit)
+        noise = dry.images(str(path), (len(labels), *shape))
+        return labels.on(torch.from_numpy(noise), listing.files)
     labels, pixels, remark = _decode(listing, whole, geometry, limit)
+    if dry:
+        return labels.on(pixels, listing.files)
     protect(cache, [CACHED_FILES], private_mode(cache.parent))
     with replacing(path, cache.parent) as draft:
         save_file({seal(labels, pixels): pixels}, draft, {"depth": remark} if remark else None)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from arena import dry_run
 from arena.api.dataset import Dataset
 from arena.data.folders import Listing
 from arena.errors import InputError, require
@@ -30,24 +31,42 @@ class Digits(Dataset):
 @dataclass
 class FromTorchvision(Dataset):
     source: ClassVar[str]
+    # A dry run plans with these, where the files have yet to be downloaded.
+    megabytes: ClassVar[int]
+    counts: ClassVar[tuple[int, int]]
+    shape: ClassVar[tuple[int, ...]] = (32, 32, 3)
+    classes: ClassVar[int] = 10
 
-    def division(self, root: Path, train: bool) -> tuple[Any, Any, list[str]]:
+    def division(self, root: Path, train: bool, download: bool) -> tuple[Any, Any, list[str]]:
         from torchvision import datasets
 
-        part = getattr(datasets, self.source)(str(root), train=train, download=True)
+        part = getattr(datasets, self.source)(str(root), train=train, download=download)
         return part.data, part.targets, [name.split(" - ")[0] for name in part.classes]
 
     def load(self, root: Path) -> Any:
         arrays: dict[str, Any] = {}
+        dry = dry_run.CURRENT.get()
         for part in ("train", "test"):
             try:
-                images, labels, names = self.division(root, part == "train")
+                images, labels, names = self.division(root, part == "train", download=not dry)
             except (OSError, RuntimeError) as error:
+                if dry:
+                    return self._made_up(dry)
                 raise InputError(
                     f"{self.source} is not in {root} and could not be downloaded ({error}). "
                     "Put torchvision's files there; a tournament's data.root names another folder"
                 ) from error
             arrays |= {f"x_{part}": images, f"y_{part}": labels, "class_names": names}
+        return arrays
+
+    def _made_up(self, dry: dry_run.DryRun) -> dict[str, Any]:
+        arrays: dict[str, Any] = {
+            "class_names": [f"{self.source} {i}" for i in range(self.classes)]
+        }
+        for part, count in zip(("train", "test"), self.counts, strict=True):
+            arrays[f"x_{part}"] = dry.images(self.source + part, (count, *self.shape))
+            arrays[f"y_{part}"] = np.arange(count) % self.classes
+        dry.downloads[self.source] = self.megabytes * 10**6
         return arrays
 
 
@@ -57,6 +76,7 @@ class Mnist(FromTorchvision):
     """70,000 handwritten digits (LeCun, Cortes and Burges)."""
 
     source = "MNIST"
+    megabytes, counts, shape = 12, (60_000, 10_000), (28, 28)
 
 
 @register("fashion_mnist")
@@ -65,6 +85,7 @@ class FashionMnist(FromTorchvision):
     """70,000 pieces of clothing (Xiao et al., 2017)."""
 
     source = "FashionMNIST"
+    megabytes, counts, shape = 31, (60_000, 10_000), (28, 28)
 
 
 @register("cifar10")
@@ -73,6 +94,7 @@ class Cifar10(FromTorchvision):
     """60,000 photographs in 10 classes (Krizhevsky, 2009)."""
 
     source = "CIFAR10"
+    megabytes, counts = 170, (50_000, 10_000)
 
 
 @register("cifar100")
@@ -81,6 +103,7 @@ class Cifar100(FromTorchvision):
     """60,000 photographs in 100 classes (Krizhevsky, 2009)."""
 
     source = "CIFAR100"
+    megabytes, counts, classes = 169, (50_000, 10_000), 100
 
 
 @register("svhn")
@@ -89,11 +112,12 @@ class Svhn(FromTorchvision):
     """99,289 house-number digits (Netzer et al., 2011)."""
 
     source = "SVHN"
+    megabytes, counts = 246, (73_257, 26_032)
 
-    def division(self, root: Path, train: bool) -> tuple[Any, Any, list[str]]:
+    def division(self, root: Path, train: bool, download: bool) -> tuple[Any, Any, list[str]]:
         from torchvision import datasets
 
-        part = datasets.SVHN(str(root), split="train" if train else "test", download=True)
+        part = datasets.SVHN(str(root), split="train" if train else "test", download=download)
         return part.data, part.labels, list("0123456789")
 
 

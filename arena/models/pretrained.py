@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from arena import dry_run
 from arena.api.model import Model, Normalize
 from arena.errors import InputError, StageError, require
 from arena.hashing import checksum
@@ -108,8 +109,8 @@ def _config(name: str) -> Any:
     return config
 
 
-def _weights_file(name: str) -> Path:
-    """The file in the Hugging Face cache. The hub is contacted only if it is not there yet."""
+def _weights_file(name: str) -> Path | None:
+    """The file in the Hugging Face cache. If it is not there yet, only a real run fetches it."""
     config = _config(name)
     import huggingface_hub as hub
 
@@ -119,6 +120,8 @@ def _weights_file(name: str) -> Path:
     file = file if file.endswith(".safetensors") else "model.safetensors"
     if isinstance(cached := hub.try_to_load_from_cache(repository, file), str):
         return Path(cached)
+    if dry_run.CURRENT.get():
+        return None
     try:
         # Without a network this fails at once, where the download would keep retrying.
         hub.get_hf_file_metadata(hub.hf_hub_url(repository, file), timeout=HUB_TIMEOUT_SECONDS)
@@ -134,12 +137,23 @@ def _weights_file(name: str) -> Path:
 @functools.cache
 def _weights(name: str) -> tuple[dict[str, Tensor], str]:
     """The state dict, and the hash of the very bytes that it was read from."""
-    path = _weights_file(name)
+    if (path := _weights_file(name)) is None:
+        return _made_up_weights(name), "made up"
     try:
         content = path.read_bytes()
         return safetensors.torch.load(content), checksum(content)
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot read {path} ({error}); delete it to download it again") from error
+
+
+def _made_up_weights(name: str) -> dict[str, Tensor]:
+    dry = dry_run.CURRENT.get()
+    assert dry is not None
+    weights: dict[str, Tensor] = _network(name, None).state_dict()
+    dry.made_up, dry.downloads[name] = True, sum(weight.nbytes for weight in weights.values())
+    dry.undo.callback(_weights.cache_clear)
+    dry.undo.callback(_blocks.cache_clear)
+    return weights
 
 
 def _network(name: str, weights: dict[str, Tensor] | None, **options: Any) -> Any:

@@ -5,11 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from arena import dry_run
 from arena.data.collection import Collection, Geometry
 from arena.data.reading import Reader
 from arena.data.room import Limit
 from arena.data.splits import (
     Amount,
+    Classes,
     Splits,
     class_indices,
     divide,
@@ -68,7 +70,7 @@ def load_splits(protocol: Protocol, source: Any, cache: Path | None) -> Splits:
 def _groups(protocol: Protocol, names: Sequence[str]) -> tuple[list[int], list[int]]:
     """The private classes, and the public ones of the same data set."""
     classes = protocol.classes
-    ours = class_indices(classes.private or len(names), names, range(len(names)))
+    ours = _indices(classes.private, names, range(len(names)))
     require(len(ours) >= 2, "Training needs at least two classes: give one folder per class")
     return ours, [] if classes.public_data is not None else _public_classes(protocol, names, ours)
 
@@ -76,10 +78,17 @@ def _groups(protocol: Protocol, names: Sequence[str]) -> tuple[list[int], list[i
 def _public_classes(protocol: Protocol, names: Sequence[str], ours: list[int]) -> list[int]:
     taken = set(ours)
     free = [index for index in range(len(names)) if index not in taken]
-    theirs = class_indices(protocol.classes.public or len(free), names, free)
+    theirs = _indices(protocol.classes.public, names, free)
     shared = [names[index] for index in theirs if index in taken]
     require(not shared, f"These classes are both private and public: {examples(shared)}")
     return theirs
+
+
+def _indices(wanted: Classes | None, names: Sequence[str], among: Sequence[int]) -> list[int]:
+    dry = dry_run.CURRENT.get()
+    if dry and dry.downloads and dry.unpacked and isinstance(wanted, list):
+        wanted = len(wanted)  # The names of the classes come with the download.
+    return class_indices(wanted or len(among), names, among)
 
 
 def _limit(

@@ -24,14 +24,13 @@ MEASURED_FROM = 1024
 
 
 def check_batches(job: Job, requests: Mapping[Kind, Request]) -> None:
-    """For training on this machine's CPU. A GPU raises an error of its own, and at once."""
+    """Only training on the CPU is checked. A GPU raises an error of its own, and at once."""
     room = allotment.memory() + psutil.swap_memory().total
     for stage in job.schedule.open.values():
         if not isinstance(stage, Train) or requests[stage.kind].gpu:
             continue
         splits, asked = job.splits[stage.data], stage.recipe.batch_size
-        batch = min(asked, math.ceil(len(splits[stage.role]) / stage.phase.clients))
-        if batch >= MEASURED_FROM:
+        if (batch := _batch(stage, splits)) >= MEASURED_FROM:
             each = _bytes_per_image(stage, splits)
             require(
                 batch * each <= room,
@@ -41,8 +40,16 @@ def check_batches(job: Job, requests: Mapping[Kind, Request]) -> None:
             )
 
 
+def batch_bytes(stage: Train, splits: Splits) -> int:
+    return _batch(stage, splits) * _bytes_per_image(stage, splits)
+
+
+def _batch(stage: Train, splits: Splits) -> int:
+    return min(stage.recipe.batch_size, math.ceil(len(splits[stage.role]) / stage.phase.clients))
+
+
 def _bytes_per_image(stage: Train, splits: Splits) -> int:
-    """A lower bound, so that nothing is refused that would fit."""
+    """It is a lower bound, so that nothing is refused that would fit."""
     with suppress(Exception):  # The stage itself reports a plugin's fault, and fails alone.
         data, classes = splits[stage.role], splits.classes(stage.role)
         defenses = training_parts(stage.phase.defense)

@@ -61,11 +61,15 @@ class Job:
 
     def requests(self, has_gpu: bool) -> dict[Kind, Request]:
         """The request of each kind of stage that may still run."""
-        requests = {}
         kinds = {stage.kind for stage in self.schedule.open.values()}
-        for kind in sorted(DEFAULT_GPU if self.may_grow else kinds):
-            asked = getattr(self.resources, kind)
-            gpu = DEFAULT_GPU[kind] * has_gpu if asked.gpu is None else asked.gpu
-            interval = self.resources.checkpoint_seconds
-            requests[kind] = Request(asked.cpu, gpu, asked.time_limit, interval)
-        return requests
+        every = requests_of(self.resources, has_gpu)
+        return {kind: request for kind, request in every.items() if self.may_grow or kind in kinds}
+
+
+def requests_of(resources: ResourcesSection, has_gpu: bool) -> dict[Kind, Request]:
+    requests = {}
+    for kind in sorted(DEFAULT_GPU):
+        asked = getattr(resources, kind)
+        gpu = DEFAULT_GPU[kind] * has_gpu if asked.gpu is None else asked.gpu
+        requests[kind] = Request(asked.cpu, gpu, asked.time_limit, resources.checkpoint_seconds)
+    return requests
