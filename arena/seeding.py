@@ -43,7 +43,9 @@ def stream(*name: object) -> Iterator[None]:
     seed = stream_seed(*name)
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_available():  # torch.manual_seed would format a stack trace for each device.
+        torch.cuda.manual_seed_all(seed)
     try:
         yield
     finally:

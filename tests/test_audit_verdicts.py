@@ -383,6 +383,27 @@ def test_an_improving_attack_gets_more_effort_and_then_a_cure_that_passes(comman
     assert main([*gate, *shlex.split(cure)]) == 0
 
 
+def test_a_gain_that_the_held_out_images_miss_is_still_a_doubt(command, capsys):
+    @register("lopsided")
+    @dataclass
+    class Lopsided(Attack):
+        """More steps help only with the attacked images, which come first."""
+
+        steps: int = 1
+        budget_parameter = "steps"
+
+        def run(self, view, ctx):
+            sent = view.activations.view(-1, 1, 16, 16)
+            noise = torch.rand(sent.shape, generator=torch.Generator().manual_seed(0))
+            share = torch.full((len(sent), 1, 1, 1), 0.6)
+            share[:4] /= self.steps
+            return sent.lerp(noise, share).clamp(0, 1)
+
+    main([*command, "-a", "lopsided", "--victims", "4", "--format", "json"])
+    (row,) = json.loads(capsys.readouterr().out)
+    assert any("lopsided was still improving" in doubt for doubt in row["doubts"])
+
+
 def test_a_few_steps_do_not_pass_the_control():
     photo = torch.tensor(data.astronaut()).permute(2, 0, 1)[:, ::4, ::4]
     tiles = photo.unfold(1, 16, 16).unfold(2, 16, 16).permute(1, 2, 0, 3, 4).flatten(0, 1)

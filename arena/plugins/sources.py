@@ -1,6 +1,7 @@
 """The source text behind a plugin: its module and the modules beside it that it imports."""
 
 import ast
+import functools
 import importlib.util
 import sys
 import sysconfig
@@ -56,10 +57,16 @@ def lineage(name: str) -> list[str]:
     return [".".join(words[: end + 1]) for end in range(len(words))]
 
 
+@functools.lru_cache(256)
+def _import_statements(source: Source) -> list[ast.AST]:
+    nodes = ast.walk(ast.parse(source.text, str(source.path)))
+    return [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
 def _imports(name: str, source: Source) -> Iterator[str]:
     package = name if source.is_package else name.rpartition(".")[0]
     yield from lineage(package) if package else ()
-    for node in ast.walk(ast.parse(source.text, str(source.path))):
+    for node in _import_statements(source):
         if isinstance(node, ast.Import):
             for alias in node.names:
                 yield from lineage(alias.name)

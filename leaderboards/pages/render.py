@@ -1,6 +1,7 @@
 """A page may be mailed, so this module escapes every value and keeps private things out."""
 
 import base64
+import functools
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -54,17 +55,22 @@ class Page:
         return quote(name)
 
     def render(self, template: str, **values: Any) -> Files:
-        environment = Environment(
-            loader=FileSystemLoader(TEMPLATES),
-            autoescape=True,
-            undefined=StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            finalize=_shareable,
-        )
-        environment.filters["breakable"] = _breakable
-        html = environment.get_template(template).render(page=self, **values)
+        html = _environment().get_template(template).render(page=self, **values)
         return self.files | {self.name: html.encode()}
+
+
+@functools.cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=FileSystemLoader(TEMPLATES),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_shareable,
+    )
+    environment.filters["breakable"] = _breakable
+    return environment
 
 
 def _shareable(value: Any) -> Any:

@@ -1,15 +1,17 @@
 """Reading an audit's finished stages into matches, which name defenses and attacks by label."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from arena.auditing.grades.grading import CONTROL, INFER, LINK, REBUILD, found_by
+from arena.auditing.grades.severity import error_of
 from arena.auditing.planning.questions import Infer, Link
 from arena.auditing.planning.release import Utility
 from arena.engine.planning.planner import MatchGroup, Plan
 from arena.engine.stages.graph import PlannedMatch
 from arena.engine.stages.stage import AnyStage
-from arena.store.records import Match
+from arena.store.records import UNCONVERGED, Match
+from arena.tracks.activations.track_info import CONVERGED_GAIN
 
 _QUESTIONS: dict[type, str] = {Link: LINK, Infer: INFER}
 
@@ -42,7 +44,7 @@ def _played(planned_match: PlannedMatch, failed: Match, plan: Plan) -> Iterator[
     failed = replace(
         failed, track=question, attack=planned_match.attack.label, effort=planned_match.effort
     )
-    for stage in dict.fromkeys([planned_match.stage, *planned_match.tried]):
+    for stage in dict.fromkeys([*planned_match.tried, planned_match.stage]):
         error = plan.errors[stage.key]
         if error is None and (found := stage.stored_values(plan.cache)):
             scores, flags = failed.scores | found.scores, [*found.flags, *planned_match.flags]
@@ -51,4 +53,16 @@ def _played(planned_match: PlannedMatch, failed: Match, plan: Plan) -> Iterator[
         elif CONTROL not in planned_match.flags:
             yield replace(failed, error=error or "Its result is damaged; run again")
     if done:  # Held-out images choose among budgets, but the highest grade of any budget stands.
-        yield max(done, key=found_by)
+        chosen = max(
+            done, key=lambda one: (found_by(one), one.stages[0] == planned_match.stage.key)
+        )
+        late = [UNCONVERGED] * (_gained_at_last(done) and UNCONVERGED not in chosen.flags)
+        yield replace(chosen, flags=[*chosen.flags, *late])
+
+
+def _gained_at_last(by_budget: Sequence[Match]) -> bool:
+    """A few held-out images can miss a gain that the attacked ones show, and that is a doubt."""
+    if len(by_budget) < 2:
+        return False
+    *earlier, last = (error_of(match.scores) for match in by_budget)
+    return last < (1 - CONVERGED_GAIN) * min(1.0, *earlier)
