@@ -1,15 +1,22 @@
 """Training VGG-11 at cut 2 with batches of 128: our loop against a plainly written one.
 
-python benchmarks/training.py aware [--steps N]   One client; C8-S1 against L3.
-python benchmarks/training.py plain [--steps N]   Two clients, with augmentation.
+python benchmarks/training.py aware   One client; C8-S1 against L3.
+python benchmarks/training.py plain   Two clients, with augmentation.
 
-Each runs on CUDA if there is one, and on one CPU thread otherwise. The images are noise.
+`--beside FOLDER` also times the loop of the checkout in that folder, and `--profile` says where
+our time goes. Each loop has its checkout's default precision. It runs on CUDA if there is one,
+and otherwise on one CPU thread, whose processor time is counted. The images are noise.
 """
 
 import argparse
 import copy
+import os
+import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from statistics import median
 
 import torch
@@ -43,7 +50,7 @@ def sgd(*modules: nn.Module) -> torch.optim.Optimizer:
 
 def ours(defenses: list[Defense], data: Images, clients: int, recipe: Recipe) -> Epoch:
     model, hooks = Blueprint(Vgg11(), 2, 0).build(defenses, data, CLASSES, DEVICE)
-    (phase,) = plan_phases(Defense(), REPEATS + 1, clients, 0.01)
+    (phase,) = plan_phases(Defense(), REPEATS + 2, clients, 0.01)
     federation = Federation(model, hooks, data.to(DEVICE), CLASSES, phase, recipe, Context(DEVICE))
     return federation.epochs().__next__
 
@@ -124,33 +131,74 @@ def plain_federated(data: Images) -> Epoch:
 
 
 def seconds(epoch: Epoch) -> float:
-    start = time.perf_counter()
+    clock = time.perf_counter if DEVICE.type == "cuda" else time.process_time
+    start = clock()
     epoch()
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return clock() - start
+
+
+@contextmanager
+def other_checkout(folder: str, kind: str, steps: int) -> Iterator[Callable[[], float]]:
+    """Start this file on that folder's code, and yield a function that has it time one epoch."""
+    command = [sys.executable, __file__, kind, f"--steps={steps}", "--serve"]
+    environment, pipe = os.environ | {"PYTHONPATH": folder}, subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, text=True) as other:
+
+        def ask() -> float:
+            assert other.stdin and other.stdout
+            print(file=other.stdin, flush=True)
+            return float(other.stdout.readline())
+
+        yield ask
+
+
+def print_profile(epoch: Epoch) -> None:
+    with torch.profiler.profile() as profile:
+        epoch()
+    order = "self_cuda_time_total" if DEVICE.type == "cuda" else "self_cpu_time_total"
+    print(profile.key_averages().table(sort_by=order, row_limit=12))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=["aware", "plain"])
     parser.add_argument("--steps", type=int, default=4, help="per epoch; CIFAR has 390")
+    parser.add_argument("--beside", metavar="FOLDER")
+    parser.add_argument("--profile", action="store_true")
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
     torch.set_num_threads(1)
+    torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     count = given.steps * BATCH
     pixels = torch.randint(256, (count, 3, 32, 32), dtype=torch.uint8)
     data = Images(pixels, torch.randint(CLASSES, (count,)))
     if given.kind == "aware":
         defenses = [Bottleneck(), AttackerAware(warmup_steps=0)]
-        loops = plain_aware(data), ours(defenses, data, 1, Recipe())
+        plain, own = plain_aware, ours(defenses, data, 1, Recipe())
     else:
-        recipe = Recipe(augment=("crop", "flip", "rotate"))
-        loops = plain_federated(data), ours([], data, 2, recipe)
-    # Taking turns spreads a machine's drift over both. The first round only warms up.
-    rounds = [list(map(seconds, loops)) for _ in range(REPEATS + 1)][1:]
-    plain, fast = (1000 * median(times) / given.steps for times in zip(*rounds, strict=True))
-    print(f"{DEVICE}: plain {plain:.1f} ms per step, ours {fast:.1f} ms ({plain / fast:.2f}x)")
+        plain, own = plain_federated, ours([], data, 2, Recipe(augment=("crop", "flip", "rotate")))
+    if given.serve:
+        for _ in sys.stdin:
+            print(seconds(own), flush=True)
+        return
+    timers: dict[str, Callable[[], float]] = {
+        "ours": partial(seconds, own),
+        "plain torch": partial(seconds, plain(data)),
+    }
+    with ExitStack() as stack:
+        if given.beside:
+            other = other_checkout(given.beside, given.kind, given.steps)
+            timers[given.beside] = stack.enter_context(other)
+        # Taking turns spreads a machine's drift over all. The first round only warms up.
+        rounds = [[timer() for timer in timers.values()] for _ in range(REPEATS + 1)][1:]
+    steps = [1000 * median(times) / given.steps for times in zip(*rounds, strict=True)]
+    for name, step in zip(timers, steps, strict=True):
+        print(f"{DEVICE}, {name}: {step:.1f} ms per step ({step / steps[0]:.2f}x ours)")
+    if given.profile:
+        print_profile(own)
 
 
 if __name__ == "__main__":
