@@ -94,6 +94,16 @@ def test_a_pass_through_a_defense_never_waits_for_the_device(form):
         assert device.syncs == before
 
 
+def test_logging_a_tensor_never_waits_for_the_device():
+    with FakeDevice() as device:
+        ctx, total = Context(ELSEWHERE), torch.zeros(1, device=ELSEWHERE)
+        for _ in ctx.repeat(2):
+            ctx.log("objective", total.add_(1))
+        ctx.log("objective", 7)
+        assert device.syncs == 0
+        assert ctx.curves == {"objective": [1, 2, 7]}
+
+
 @dataclass
 class Spoiling(Defense):
     """It returns NaN once, in one hook."""

@@ -49,7 +49,8 @@ class Context:
     ) -> None:
         self.device = torch.device(device)
         self.prepared = prepared or {}
-        self.curves: dict[str, list[float]] = defaultdict(list)
+        self._curves: dict[str, list[float]] = defaultdict(list)
+        self._unread: list[tuple[str, torch.Tensor | float]] = []
         self._monitor = monitor or Monitor()
         self._loops = self._monitor.load()
         self.precision = next((loop.get("precision") for loop in self._loops.values()), None)
@@ -60,7 +61,21 @@ class Context:
 
     def log(self, name: str, value: torch.Tensor | float) -> None:
         """Add a point to a curve. One named `objective` that is still falling earns a warning."""
-        self.curves[name].append(float(value.detach() if torch.is_tensor(value) else value))
+        if isinstance(value, torch.Tensor):  # Reading it now would make the step wait for a GPU.
+            self._unread.append((name, value.detach().reshape(()).clone()))
+        else:
+            self._unread.append((name, float(value)))
+
+    @property
+    def curves(self) -> dict[str, list[float]]:
+        for name, value in self._unread:
+            self._curves[name].append(float(value))
+        self._unread.clear()
+        return self._curves
+
+    @curves.setter
+    def curves(self, curves: dict[str, list[float]]) -> None:
+        self._curves, self._unread = curves, []
 
     def repeat(self, count: int, **state: Any) -> Iterator[int]:
         """Like `range(count)`, but it reports progress and resumes after an interruption.

@@ -160,7 +160,7 @@ def shapes_training(defense: Defense) -> bool:
 
 
 def is_detector(defense: Defense) -> bool:
-    """Whether all that it does is look out for forged gradients."""
+    """Tell whether the defense does nothing but look out for forged gradients."""
     acts = overrides(defense, "release", "build", "plan", "update", "loss", "backward")
     return overrides(defense, "judge_gradient") and not acts
 

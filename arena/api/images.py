@@ -34,7 +34,7 @@ class Images:
         return Images(self.pixels.to(device), self.labels.to(device), attributes)
 
     def floats(self) -> Tensor:
-        """All the images, in [0, 1]."""
+        """Return all the images, in [0, 1]."""
         return self.pixels.float().div_(255)
 
     def sample(self, count: int) -> "Images":

@@ -99,7 +99,7 @@ class ServerAttack(Reconstruct):
 def _spare(
     train: Train, federation: Federation, inputs: StageInputs
 ) -> tuple[SplitModel, list[Defense]]:
-    """The architecture and defense, with their fixed secrets, and none of the client's weights."""
+    """Rebuild the model and the defense with their fixed secrets, but with other weights."""
     data, classes, device = inputs.images("auxiliary"), inputs.splits.classes(), inputs.ctx.device
     parts = training_parts(train.phase.defense)
     model, hooks = train.blueprint.build(parts, data, classes, device)
@@ -145,7 +145,7 @@ class ServerTrack(Track):
     def attempt(
         self, graph: Graph, kind: type[ServerAttack], attack: Entrant[Attack]
     ) -> dict[str, Any]:
-        """The fields of the stage that measures it. What is bypassed does not play at all."""
+        """Return the fields of the stage that scores the attack, without any bypassed part."""
         section, scores = graph.resolved.protocol.activations, scores_of(graph.resolved.scores)
         acting = graph.keeping(lambda part: not self.bypasses(part))
         return {

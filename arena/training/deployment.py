@@ -40,7 +40,7 @@ def accuracy(predict: Callable[[Tensor], Tensor], data: Images) -> float:
 
 
 def label_oracle(predict: Callable[[Tensor], Tensor], budget: int) -> Callable[[Tensor], Tensor]:
-    """Answers with classes alone, for `budget` images in all."""
+    """Return a classifier that gives only classes, for at most `budget` images in all."""
     spent = 0
 
     @torch.no_grad()
@@ -90,7 +90,7 @@ class Sender(nn.Module):
 
 
 class Wire(Sender):
-    """A sender as a server sees it that skips `server_restore`, which may throw something away."""
+    """It gives the message as sent, since `server_restore` may throw something away."""
 
     def __init__(self, sender: Sender) -> None:
         super().__init__(_Message(sender), [])
@@ -123,7 +123,7 @@ class Deployed(Target):
 
 @dataclass(frozen=True)
 class Trained:
-    """All it takes to put a trained model back to use."""
+    """It holds all that is needed to rebuild a trained model behind its defense."""
 
     blueprint: Blueprint
     parts: Sequence[Defense]
@@ -166,7 +166,7 @@ def equip(
 
 
 def _rehearse(part: Defense, send: Sender, data: Images) -> None:
-    """Let the attacker's copy learn what the victim's learnt while the model trained."""
+    """Train the attacker's copy of a defense, as training did the victim's copy."""
     for _ in range(REHEARSAL_STEPS):
         x = data.sample(REHEARSAL_BATCH).floats()
         Hooks([part]).update(x, send(x))

@@ -208,7 +208,7 @@ class Federation:
 
 
 def _observed(z: Tensor) -> Tensor:
-    """The same values, which keep the gradient that the server alone sends back."""
+    """Return a view of `z` that keeps the server's gradient, without the defense's terms."""
     sent = z.view_as(z) if z.requires_grad else z.detach().requires_grad_()
     sent.retain_grad()
     return sent

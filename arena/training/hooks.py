@@ -69,7 +69,7 @@ class Hooks:
         return y
 
     def judge(self, reply: Reply, faked: bool) -> Judgement:
-        """The most cautious answer. Labels that one detector `faked` would mislead the others."""
+        """Return the most cautious answer. Only a detector that may fake labels judges them."""
         answers: list[Judgement] = ["step"]
         for part in self.having("judge_gradient"):
             if not faked or overrides(part, "labels_to_send"):

@@ -15,7 +15,7 @@ Precision = Literal["auto", "float32", "bfloat16"]
 def has_bfloat16(device: torch.device) -> bool:
     """Whether the device has instructions for it. Emulation is slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     # oneDNN's own answer also counts emulation on AVX-512, but it alone knows if it is held back.
     return (
         device.type == "cpu"

@@ -47,7 +47,7 @@ class Blueprint:
     def build(
         self, defenses: Iterable[Defense], data: Images, classes: int, device: torch.device
     ) -> tuple[SplitModel, Hooks]:
-        """A new model, and copies of the defenses that have had their say in it."""
+        """Return a new model, and the copies of the defenses whose `build` has changed it."""
         hooks = Hooks(map(copy.deepcopy, defenses))
         # Training and attacks rebuild the model alike, even what `build` drew at random.
         with stream(self.seed, "build"):

@@ -56,7 +56,7 @@ class ResolvedProtocol:
 
     @cached_property
     def solo_recipe(self) -> Recipe:
-        """For a single client."""
+        """Return the recipe for a phase with a single client."""
         return replace(self.recipe, participation=1.0, class_share=None)
 
 
@@ -66,7 +66,7 @@ class PlannedMatch:
 
     attack: Entrant[Attack]
     stage: Stage[MatchScores, Any]
-    """Gives the leakage."""
+    """This stage scores the leakage."""
     epoch: int | None = None
     flags: tuple[str, ...] = ()
     tried: Sequence[AnyStage] = ()

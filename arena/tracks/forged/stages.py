@@ -1,4 +1,4 @@
-"""A training under a forger, and what its detectors made of it."""
+"""The stages that train under a forger, and that count its detectors' alarms."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ class Forging(AttackingServer):
             raise StageError(f"{blame} a tensor of z's shape, {tuple(turn.z.shape)}")
         require_finite(gradient, (StageError, f"{blame} finite values"))
         honest = super().turn(replace(turn, z=turn.z.detach()))
-        # Times the batch, since the client descends the mean of these.
+        # The client descends the mean of these losses, so the batch size must cancel.
         forged = len(gradient) * (turn.z * gradient.detach()).flatten(1).sum(1)
         return replace(honest, losses=honest.losses + forged)
 
@@ -82,7 +82,7 @@ class MeasureAlarms(Measure):
 
     name = "MeasureAlarms"
     honest: Sequence[Train]
-    """With other seeds."""
+    """These trainings have other seeds, and show how often the alarm is false."""
 
     def run(self, inputs: StageInputs) -> tuple[Measured, MatchPictures]:
         measured, pictures = super().run(inputs)
