@@ -24,10 +24,12 @@ class TrainedInverter(Attack):
     steps: int = 6000
     epochs: int | None = None
     adaptive: bool = True
+    batch_size: int | None = None
 
     def __post_init__(self) -> None:
         require(self.steps >= 1, "steps must be at least 1")
         require(self.epochs is None or self.epochs >= 1, "epochs must be at least 1")
+        require(self.batch_size is None or self.batch_size >= 2, "batch_size must be at least 2")
 
     @property
     def budget_parameter(self) -> str | None:  # type: ignore[override]
@@ -47,55 +49,56 @@ class TrainedInverter(Attack):
             steps=self.steps if self.recipe == "fast" and self.epochs is None else None,
             epochs=self.epochs or 50,
             recipe=self.recipe,
+            batch_size=self.batch_size,
             ctx=ctx,
         )
         with torch.no_grad():
             return torch.cat([inverter(z) for z in view.activations.split(32)])
 
 
-@register("l0", version=1)
+@register("l0", version=2)
 @dataclass
 class L0(TrainedInverter):
     """A plain convolutional inverter, 16 channels wide.
 
     Source: Li et al., CVPR 2022, arXiv:2205.04007
-    Cost: `steps` batches of 16, at 2.4 million multiply-adds per image at VGG-11's cut 2
+    Cost: `steps` batches of 8, at 2.4 million multiply-adds per image at VGG-11's cut 2
     """
 
     level = "l0"
 
 
-@register("l1", version=1)
+@register("l1", version=2)
 @dataclass
 class L1(TrainedInverter):
     """A residual inverter: 2 blocks, 16 channels wide.
 
     Source: Li et al., CVPR 2022, arXiv:2205.04007
-    Cost: `steps` batches of 16, at 2.8 million multiply-adds per image at VGG-11's cut 2
+    Cost: `steps` batches of 8, at 2.8 million multiply-adds per image at VGG-11's cut 2
     """
 
     level = "l1"
 
 
-@register("l2", version=1)
+@register("l2", version=2)
 @dataclass
 class L2(TrainedInverter):
     """A residual inverter: 4 blocks, 32 channels wide.
 
     Source: Li et al., CVPR 2022, arXiv:2205.04007
-    Cost: `steps` batches of 16, at 9.6 million multiply-adds per image at VGG-11's cut 2
+    Cost: `steps` batches of 8, at 9.6 million multiply-adds per image at VGG-11's cut 2
     """
 
     level = "l2"
 
 
-@register("l3", version=1)
+@register("l3", version=2)
 @dataclass
 class L3(TrainedInverter):
     """A residual inverter: 6 blocks, 64 channels wide.
 
     Source: Li et al., CVPR 2022, arXiv:2205.04007
-    Cost: `steps` batches of 16, at 40 million multiply-adds per image at VGG-11's cut 2
+    Cost: `steps` batches of 8, at 40 million multiply-adds per image at VGG-11's cut 2
     """
 
     level = "l3"

@@ -30,13 +30,14 @@ def ridges(inputs: Tensor, outputs: Tensor) -> Iterator[Decoder]:
     unit = (gram.trace() / x.shape[1]).clamp_min(1e-300)
     identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
     for penalty in PENALTIES:
-        solved = torch.cholesky_solve(
-            right, torch.linalg.cholesky(gram + penalty * unit * identity)
-        )
+        factor = torch.linalg.cholesky(gram + penalty * unit * identity)
 
-        def decode(rows: Tensor, solved: Tensor = solved) -> Tensor:
+        def decode(rows: Tensor, factor: Tensor = factor) -> Tensor:
             centred = (rows - centre).double()
-            return ((centred if primal else centred @ x.T) @ solved).float() + mean
+            left = centred if primal else centred @ x.T
+            if len(left) < right.shape[1]:  # Solving costs in proportion to its columns.
+                return (torch.cholesky_solve(left.T, factor).T @ right).float() + mean
+            return (left @ torch.cholesky_solve(right, factor)).float() + mean
 
         yield decode
 
@@ -75,8 +76,9 @@ def patch_decoders(z: Tensor, images: Tensor) -> Iterator[Decoder]:
     for ridge in ridges(rows(z[:count]), pixels.transpose(1, 2).flatten(0, 1)):
 
         def decode(sent: Tensor, ridge: Decoder = ridge) -> Tensor:
-            blocks = [ridge(rows(one)).T for one in sent.split(1)]
-            whole = F.fold(torch.stack(blocks), canvas, block, stride=block)
+            blocks = [ridge(rows(part)) for part in sent.split(math.ceil(count / 8))]
+            columns = torch.cat(blocks).unflatten(0, (len(sent), -1)).mT
+            whole = F.fold(columns, canvas, block, stride=block)
             return F.interpolate(whole, size, mode="bilinear")
 
         yield decode
@@ -116,10 +118,13 @@ class Linear(Attack):
         z, validation_z, sent = map(standardised, (z, validation_z, view.activations))
         best, answer = math.inf, view.activations
         for family in (patch_decoders, whole_decoders):
+            chosen = None
             for decode in family(z, images - mean_image):
                 guesses = (mean_image + decode(validation_z)).clamp(0, 1)
                 error = F.mse_loss(guesses, validation).item()
                 ctx.log(f"validation_{family.__name__}", error)
                 if error < best:
-                    best, answer = error, mean_image + decode(sent)
+                    best, chosen = error, decode
+            if chosen:
+                answer = mean_image + chosen(sent)
         return answer.clamp(0, 1)

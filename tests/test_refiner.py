@@ -1,15 +1,19 @@
 import sys
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from arena import ActivationView, Context, InputError
 from arena.attacks.linear import Linear
 from arena.attacks.refiner import Refiner
-from arena.toolkit import Muon, mse
-from fake_device import ELSEWHERE, FakeDevice
+from arena.models.small import Small
+from arena.scoring.changes import principal_axes
+from arena.toolkit import Muon, decoder_training, finishing, mse, train_decoder
+from fake_device import ELSEWHERE, FakeDevice, aten
 
 VICTIMS = 24
 
@@ -54,6 +58,25 @@ def test_it_beats_ridge_regression(images, client):
 def test_the_clients_gradient_helps(images, client):
     blind = error(small(60), images, lambda x: client(x).detach())
     assert error(small(60), images, client) < 0.9 * blind
+
+
+def test_further_rounds_and_descent_each_lower_the_error(images, client, monkeypatch):
+    trained = []
+    monkeypatch.setattr(decoder_training, "finished", lambda *given, spare: trained.extend(given))
+    train_decoder(client, client, images[VICTIMS:], steps=30, rounds=2, width=16)
+
+    def error_with(spare):
+        guesses = finishing.finished(*trained, spare)(client(images[:VICTIMS]))
+        return mse(guesses.clamp(0, 1), images[:VICTIMS]).mean()
+
+    plain, both = error_with(0), error_with(8)
+    monkeypatch.setattr(finishing, "_DESCENTS_PER_ROUND", 0)
+    assert both < 0.9 * error_with(8) < 0.8 * plain
+
+
+@pytest.mark.parametrize("rounds", [1, 3])
+def test_a_batch_may_hold_one_image_in_each_round(images, client, rounds):
+    assert error(Refiner(2, rounds, width=8, batch_size=1), images, client) < 0.05
 
 
 def test_shuffling_and_scaling_hide_nothing(images):
@@ -115,6 +138,30 @@ def test_without_a_defense_the_naive_attacker_does_the_same_work(images, client)
     assert set(ctx.curves) == {"validation"}
 
 
+class Watching(Context):
+    """Reads a counter before each step."""
+
+    def __init__(self, read, device="cpu"):
+        super().__init__(device)
+        self.read, self.counts = read, []
+
+    def repeat(self, count, **state):
+        for step in super().repeat(count, **state):
+            self.counts.append(self.read())
+            yield step
+
+
+class StrictDevice(FakeDevice):
+    """On CUDA, `eigh`, the check of a solver's status and a blocking upload wait too."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        given = kwargs or {}
+        uploads = func is aten._to_copy.default and given.get("device") == ELSEWHERE
+        self.syncs += uploads and args[0].is_cpu and not given.get("non_blocking")
+        self.syncs += func.overloadpacket in (aten._linalg_eigh, aten._linalg_check_errors)
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
 @pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
 @pytest.mark.parametrize(
     "change", [torch.clone, pytest.param(mirrored_at_random, marks=pytest.mark.slow)]
@@ -122,21 +169,45 @@ def test_without_a_defense_the_naive_attacker_does_the_same_work(images, client)
 def test_a_step_never_waits_for_the_device(images, change, monkeypatch):
     adam = sys.modules[torch.optim.Adam.__module__]
     monkeypatch.setattr(adam, "_device_dtype_check_for_fused", lambda *_: None)
-    syncs = []
-
-    class Counting(Context):
-        def repeat(self, count, **state):
-            for step in super().repeat(count, **state):
-                syncs.append(device.syncs)
-                yield step
-
-    with FakeDevice() as device:
+    with StrictDevice() as device:
+        ctx = Watching(lambda: device.syncs, ELSEWHERE)
         view = view_of(images[:64].to(ELSEWHERE), lambda x: F.pixel_unshuffle(change(x), 2))
-        assert small(3).run(view, Counting(ELSEWHERE)).device == ELSEWHERE
-    assert syncs[1] == syncs[2] > 0
+        assert small(3).run(view, ctx).device == ELSEWHERE
+    assert ctx.counts[0] == ctx.counts[2] > 0  # The first step draws pairs too.
 
 
-@pytest.mark.parametrize("parameter", ["steps", "rounds", "width"])
+@pytest.mark.parametrize("colours", [1, 3, 4])
+def test_principal_axes_are_found_without_waiting_for_the_device(colours):
+    x = torch.randn(20, colours, 6) * torch.logspace(0, -2, colours)[:, None]
+    x[0], x[1] = 0, x[1, :1]  # A blank image, and a grey one.
+    covariances = x @ x.mT
+    with StrictDevice() as device:
+        there = covariances.to(ELSEWHERE, non_blocking=True)
+        found = principal_axes(there)
+        assert device.syncs == 0
+        variances, axes = (each.cpu() for each in found)
+    close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
+    close(variances, torch.linalg.eigvalsh(covariances))
+    close(axes @ variances.diag_embed() @ axes.mT, covariances)
+
+
+def test_a_step_is_under_300_operations(images):
+    class Counter(TorchDispatchMode):
+        operations = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.operations += not func.is_view
+            return func(*args, **(kwargs or {}))
+
+    client = nn.Sequential(*(layer for block in Small().blocks(1)[:2] for layer in block))
+    view = view_of(images[:64], client.eval().requires_grad_(False))
+    with Counter() as counter:
+        ctx = Watching(lambda: counter.operations)
+        Refiner(steps=9, width=24).run(view, ctx)
+    assert 100 < (ctx.counts[8] - ctx.counts[0]) / 8 < 300  # One step in eight draws pairs.
+
+
+@pytest.mark.parametrize("parameter", ["steps", "rounds", "width", "batch_size"])
 def test_an_empty_budget_is_refused(parameter):
     with pytest.raises(InputError, match=parameter):
         Refiner(**{parameter: 0})
@@ -150,6 +221,20 @@ def test_muon_steps_alike_in_every_direction_of_the_gradient(shape):
     Muon([weight], lr=1).step()
     along = left.T @ -weight.detach().flatten(1) @ right.T
     torch.testing.assert_close(along, torch.eye(6), rtol=0, atol=0.4)
+
+
+def test_muon_moves_each_weight_as_the_plain_iteration_would():
+    shapes = [(6, 20), (20, 6), (6, 4, 3, 3), (5, 5), (3, 7)]
+    weights = [nn.Parameter(torch.zeros(shape)) for shape in shapes]
+    for number, weight in enumerate(weights):
+        weight.grad = torch.randn_like(weight) * 100.0**-number
+    Muon(weights, lr=1).step()
+    for weight in weights:
+        x = weight.grad.flatten(1).double() / weight.grad.norm()
+        for _ in range(4):
+            gram = x @ x.T
+            x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+        torch.testing.assert_close(-weight.detach().flatten(1), x.float(), rtol=0, atol=2e-3)
 
 
 def test_muon_refuses_biases():

@@ -13,7 +13,7 @@ from arena.scoring.pixels import mse
 from arena.scoring.warps import find_warps
 
 # About 1.4 grey levels in 255, which nobody sees. Without a floor, one perfect image would take
-# the geometric mean to zero. The best attacks on digits stay ten times above it.
+# the geometric mean to zero. `refiner` reaches it on undefended digits.
 ERROR_FLOOR = 3e-5
 _MAX_SHARPENING = 0.6  # This undoes bilinear resampling, but not a real blur.
 _INPAINTING = ((0.02, 1.0), (0.12, 0.002))  # Each has a reach, in sides, and a weight.

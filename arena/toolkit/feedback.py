@@ -39,7 +39,7 @@ class Feedback:
             pull = F.conv2d(miss, self.whitening, padding="same")
         pull = self._kept(pull, received) / self.standardise.spread
         (slope,) = torch.autograd.grad(encoded, guesses, pull, materialize_grads=True)
-        return miss, _unit(slope.nan_to_num(0, 0, 0))
+        return miss, unit(slope.nan_to_num(0, 0, 0))
 
     def whitened(self, z: Tensor, guesses: Tensor) -> Self:
         """Weigh each miss by the inverse of such misses' covariance in a neighbourhood.
@@ -61,13 +61,14 @@ class Feedback:
         return replace(self, whitening=kernel.contiguous(memory_format=torch.channels_last))
 
     def _miss(self, received: Tensor, encoded: Tensor) -> Tensor:
-        return _unit(self._kept(received - encoded, received) / self.standardise.spread)
+        return unit(self._kept(received - encoded, received) / self.standardise.spread)
 
     def _kept(self, values: Tensor, received: Tensor) -> Tensor:
         return values * (received != 0) if self.skips_zeros else values
 
 
-def _unit(x: Tensor) -> Tensor:
+def unit(x: Tensor) -> Tensor:
+    """Scale each map to a mean square of 1."""
     return x * x.square().mean((1, 2, 3), keepdim=True).clamp_min(1e-30).rsqrt()
 
 

@@ -20,7 +20,7 @@ _CLEAR_GAIN = 0.8
 _VARIANT_GAIN = 0.94
 _SOME_GAIN = 0.97
 _FLAT_GAIN = 0.3
-_WELL_EXPLAINED = 0.25
+_WELL_EXPLAINED, _NO_MISS = 0.25, 1e-3
 _LIGHTING_STEPS, _NUDGE, _MAX_NUDGES = 3, 0.03, 6
 
 
@@ -31,12 +31,20 @@ class FirstGuess:
     """The client, with its random draw fixed if it changes its images at random."""
     variants: Variants | None = None
     """Set if the encoder changes each image in its own way, which `decode` does not undo."""
+    exact: bool = False
+    """Whether the encoder only changes the image, and sends what `client` makes of the result."""
 
     def aimed(self, pairs: Pairs) -> Pairs:
         """The pairs with the images that a decoder should draw."""
         if self.variants is None:
             return pairs
         return Pairs(pairs.z, self.variants.nearest(pairs.images, self.decode(pairs.z)))
+
+    @torch.no_grad()
+    def for_training(self, pairs: Pairs) -> Pairs:
+        """A variant is only an estimate. Encoding it anew gives a pair that is exactly right."""
+        z, targets = self.aimed(pairs)
+        return Pairs(in_batches(self.client, targets) if self.exact else z, targets)
 
 
 @torch.no_grad()
@@ -104,12 +112,16 @@ def _follow_variants(
         decode, least = candidate, error
     if least > _VARIANT_GAIN * plain:
         return None
+    exact = False
     if bare.shape == z.shape:
         targets = Variants.explaining(images, decode(z))[1]
         if is_random(client, images):
             client = steadied(client, Pairs(z, targets))
-        decode = fitted(z, _lit_as_encoded(targets, z, client))
-    return FirstGuess(decode, client, Variants.explaining(images, decode(z))[0])
+        targets = _lit_as_encoded(targets, z, client)
+        decode = fitted(z, targets)
+        misses = mse(in_batches(client, targets), z)
+        exact = bool(misses.quantile(0.25) < _NO_MISS * z.var(0).mean())
+    return FirstGuess(decode, client, Variants.explaining(images, decode(z))[0], exact)
 
 
 def _lit_as_encoded(targets: Tensor, z: Tensor, client: Encoder) -> Tensor:

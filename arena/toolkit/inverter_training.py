@@ -11,13 +11,16 @@ from torch import Tensor
 from arena.api.context import Context
 from arena.state import snapshot
 from arena.toolkit.inverters import Inverter
-from arena.training.deployment import batch_size, in_batches
+from arena.toolkit.muon import muon_and_adam, one_cycle, step_all
+from arena.training import deployment
+from arena.training.deployment import in_batches
 from arena.training.layout import to_channels_last
 
-MIN_VALIDATIONS = 10
+MIN_VALIDATIONS = 5
 MAX_VALIDATIONS = 50
 PROBE_IMAGES = 128
 MAX_HELD_BYTES = 2**30
+_MUON_RATE, _ADAM_RATE, _WARM_UP = 0.06, 0.06, 0.1
 
 
 class _Pairs:
@@ -35,8 +38,10 @@ class _Pairs:
         """Batch indices for some steps, in groups that are worth encoding together."""
         count, size = len(self.images), min(size, len(self.images))
         shuffles = [torch.randperm(count) for _ in range(math.ceil(steps * size / count))]
-        rows = torch.cat(shuffles)[: steps * size].view(steps, size).to(self.images.device)
-        return [group.unbind() for group in rows.split(batch_size(self.images) // size + 1)]
+        rows = torch.cat(shuffles)[: steps * size].view(steps, size)
+        rows = rows.to(self.images.device, non_blocking=True)
+        together = deployment.batch_size(self.images) // size + 1
+        return [group.unbind() for group in rows.split(together)]
 
     @torch.no_grad()
     def fetch(self, group: tuple[Tensor, ...]) -> list[tuple[Tensor, Tensor]]:
@@ -54,12 +59,14 @@ def train_inverter(
     steps: int | None = None,
     epochs: int = 50,
     recipe: Literal["fast", "paper"] = "fast",
+    batch_size: int | None = None,
     ctx: Context | None = None,
 ) -> None:
     """Train for `steps`, or else `epochs`, and keep the weights that do best on a held-out tenth.
 
     `paper` is ResSFL's recipe: batch 32 and Adam at a constant 0.001. `fast` standardises the
-    activations, starts from the mean pixel, and runs batch 16 through one cycle of the rate.
+    activations, starts from the mean pixel, and runs batch 8 through one cycle of the rate, with
+    Muon for the hidden kernels. `batch_size` overrides the batch of either.
     """
     ctx = ctx or Context(images.device)
     fast = recipe == "fast"
@@ -72,17 +79,20 @@ def train_inverter(
     to_channels_last(inverter, images.device)
     if fast:
         inverter.prepare(pairs.probe, pairs.images)
-    size = 16 if fast else 32
+    size = batch_size or (8 if fast else 32)
     steps_per_epoch = math.ceil(len(pairs.images) / size)
     steps = steps or epochs * steps_per_epoch
     rounds = min(steps, max(MIN_VALIDATIONS, min(MAX_VALIDATIONS, steps // steps_per_epoch)))
-    betas = (0.9, 0.99 if fast else 0.999)
-    optimizer = torch.optim.Adam(inverter.parameters(), 1e-3, betas, fused=True)
+    if fast:
+        kernels = [weight for weight in inverter.body.parameters() if weight.ndim > 1]
+        optimizers = muon_and_adam(inverter, kernels, _MUON_RATE, _ADAM_RATE)
+    else:
+        optimizers = [torch.optim.Adam(inverter.parameters(), 1e-3, fused=True)]
     best = {"error": math.inf, "weights": snapshot(inverter.state_dict())}
     validations = [steps * (round_ + 1) // rounds for round_ in range(rounds)]
     groups: list[tuple[Tensor, ...]] = []
     batches: list[tuple[Tensor, Tensor]] = []
-    state = {"inverter": inverter, "optimizer": optimizer, "best": best}
+    state = {"inverter": inverter, "optimizers": optimizers, "best": best}
     inverter.train()
     for step in ctx.repeat(steps, groups=groups, batches=batches, **state):
         if not groups and not batches:
@@ -91,16 +101,14 @@ def train_inverter(
         if not batches:
             batches += pairs.fetch(groups.pop(0))
         z, x = batches.pop(0)
-        if fast:
-            optimizer.param_groups[0]["lr"] = _one_cycle((step + 0.5) / steps)
-        optimizer.zero_grad()
+        inverter.zero_grad()
         F.mse_loss(inverter(z), x).backward()
-        optimizer.step()
+        step_all(optimizers, one_cycle(step, steps, _WARM_UP) if fast else 1)
         if groups or batches:
             continue
         inverter.eval()
         with torch.no_grad():
-            guesses = [inverter(z) for z in validation_z.split(batch_size(images))]
+            guesses = [inverter(z) for z in validation_z.split(deployment.batch_size(images))]
             error = F.mse_loss(torch.cat(guesses), validation).item()
         if not math.isfinite(error):
             raise FloatingPointError("the inverter diverged")
@@ -108,7 +116,3 @@ def train_inverter(
         if error < best["error"]:
             best.update(error=error, weights=snapshot(inverter.state_dict()))
     inverter.eval().load_state_dict(best["weights"])
-
-
-def _one_cycle(progress: float) -> float:
-    return 0.02 * min(progress / 0.1, (1 - progress) / 0.9)
