@@ -3,9 +3,9 @@
 python benchmarks/training.py aware   One client; C8-S1 against L3.
 python benchmarks/training.py plain   Two clients, with augmentation.
 
-`--beside FOLDER` also times the loop of the checkout in that folder, and `--profile` says where
-our time goes. Each loop has its checkout's default precision. It runs on CUDA if there is one,
-and otherwise on one CPU thread, whose processor time is counted. The images are noise.
+`--beside FOLDER` also times the loop of the checkout in that folder, and `--profile` only says
+where our time goes. Each loop has its checkout's default precision. It runs on CUDA if there is
+one, and otherwise on one CPU thread, whose processor time is counted. The images are noise.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -50,7 +50,7 @@ def sgd(*modules: nn.Module) -> torch.optim.Optimizer:
 
 def ours(defenses: list[Defense], data: Images, clients: int, recipe: Recipe) -> Epoch:
     model, hooks = Blueprint(Vgg11(), 2, 0).build(defenses, data, CLASSES, DEVICE)
-    (phase,) = plan_phases(Defense(), REPEATS + 2, clients, 0.01)
+    (phase,) = plan_phases(Defense(), REPEATS + 1, clients, 0.01)
     federation = Federation(model, hooks, data.to(DEVICE), CLASSES, phase, recipe, Context(DEVICE))
     return federation.epochs().__next__
 
@@ -140,21 +140,38 @@ def seconds(epoch: Epoch) -> float:
 
 
 @contextmanager
-def other_checkout(folder: str, kind: str, steps: int) -> Iterator[Callable[[], float]]:
-    """Start this file on that folder's code, and yield a function that has it time one epoch."""
-    command = [sys.executable, __file__, kind, f"--steps={steps}", "--serve"]
+def timer(loop: str, folder: str, arguments: list[str]) -> Iterator[Callable[[], float]]:
+    """Start a loop on that folder's code, and yield a function that has it time one epoch.
+
+    Each loop gets a process of its own, so that none pays for another's memory.
+    """
+    command = [sys.executable, __file__, *arguments, f"--serve={loop}"]
     environment, pipe = os.environ | {"PYTHONPATH": folder}, subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, text=True) as other:
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, text=True) as child:
 
         def ask() -> float:
-            assert other.stdin and other.stdout
-            print(file=other.stdin, flush=True)
-            return float(other.stdout.readline())
+            assert child.stdin and child.stdout
+            print(file=child.stdin, flush=True)
+            return float(child.stdout.readline())
 
         yield ask
 
 
+def epoch_of(loop: str, kind: str, steps: int) -> Epoch:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    torch.backends.cudnn.benchmark = True
+    pixels = torch.randint(256, (steps * BATCH, 3, 32, 32), dtype=torch.uint8)
+    data = Images(pixels, torch.randint(CLASSES, (len(pixels),)))
+    if loop == "plain":
+        return plain_aware(data) if kind == "aware" else plain_federated(data)
+    if kind == "aware":
+        return ours([Bottleneck(), AttackerAware(warmup_steps=0)], data, 1, Recipe())
+    return ours([], data, 2, Recipe(augment=("crop", "flip", "rotate")))
+
+
 def print_profile(epoch: Epoch) -> None:
+    epoch()
     with torch.profiler.profile() as profile:
         epoch()
     order = "self_cuda_time_total" if DEVICE.type == "cuda" else "self_cpu_time_total"
@@ -167,38 +184,28 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=4, help="per epoch; CIFAR has 390")
     parser.add_argument("--beside", metavar="FOLDER")
     parser.add_argument("--profile", action="store_true")
-    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
     given = parser.parse_args()
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True
-    count = given.steps * BATCH
-    pixels = torch.randint(256, (count, 3, 32, 32), dtype=torch.uint8)
-    data = Images(pixels, torch.randint(CLASSES, (count,)))
-    if given.kind == "aware":
-        defenses = [Bottleneck(), AttackerAware(warmup_steps=0)]
-        plain, own = plain_aware, ours(defenses, data, 1, Recipe())
-    else:
-        plain, own = plain_federated, ours([], data, 2, Recipe(augment=("crop", "flip", "rotate")))
-    if given.serve:
-        for _ in sys.stdin:
-            print(seconds(own), flush=True)
-        return
-    timers: dict[str, Callable[[], float]] = {
-        "ours": partial(seconds, own),
-        "plain torch": partial(seconds, plain(data)),
-    }
-    with ExitStack() as stack:
-        if given.beside:
-            other = other_checkout(given.beside, given.kind, given.steps)
-            timers[given.beside] = stack.enter_context(other)
-        # Taking turns spreads a machine's drift over all. The first round only warms up.
-        rounds = [[timer() for timer in timers.values()] for _ in range(REPEATS + 1)][1:]
-    steps = [1000 * median(times) / given.steps for times in zip(*rounds, strict=True)]
-    for name, step in zip(timers, steps, strict=True):
-        print(f"{DEVICE}, {name}: {step:.1f} ms per step ({step / steps[0]:.2f}x ours)")
     if given.profile:
-        print_profile(own)
+        print_profile(epoch_of("ours", given.kind, given.steps))
+        return
+    if given.serve:
+        epoch = epoch_of(given.serve, given.kind, given.steps)
+        for _ in sys.stdin:
+            print(seconds(epoch), flush=True)
+        return
+    here = str(Path(__file__).resolve().parents[1])
+    loops = [("ours", here), ("plain", here), *([("ours", given.beside)] if given.beside else [])]
+    with ExitStack() as stack:
+        timers = [stack.enter_context(timer(*loop, sys.argv[1:])) for loop in loops]
+        # Taking turns spreads a machine's drift over all. The first round only warms up.
+        rounds = [[1000 * ask() / given.steps for ask in timers] for _ in range(REPEATS + 1)][1:]
+    own = median(one[0] for one in rounds)
+    for (loop, folder), times in zip(loops, zip(*rounds, strict=True), strict=True):
+        print(
+            f"{DEVICE}, {loop} in {folder}: {median(times):.0f} ms per step "
+            f"({min(times):.0f} to {max(times):.0f}), {median(times) / own:.2f} times ours"
+        )
 
 
 if __name__ == "__main__":
