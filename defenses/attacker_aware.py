@@ -20,6 +20,18 @@ WARMUP_IMAGES = 10_000
 INVERTER_LR = 1e-3
 
 
+class _Rival(Inverter):
+    """Only its layers use the training's precision. Its optimizers and SSIM need float32."""
+
+    def __init__(self, level: Level, ctx: DefenseContext) -> None:
+        super().__init__(level, ctx.model.cut_shape, ctx.data.shape)
+        self.autocast = ctx.autocast
+
+    def forward(self, z: Tensor) -> Tensor:
+        with self.autocast():
+            return super().forward(z).float()
+
+
 @register("attacker_aware", version=1)
 @dataclass
 class AttackerAware(Defense):
@@ -45,11 +57,11 @@ class AttackerAware(Defense):
         require(self.warmup_steps >= 0, "warmup_steps must be at least 0")
 
     def setup(self, ctx: DefenseContext) -> None:
-        self.log, self.autocast, self.turns = ctx.log, ctx.autocast, 0
-        self.rival = Inverter(self.inverter, ctx.model.cut_shape, ctx.data.shape).to(ctx.device)
+        self.log, self.turns = ctx.log, 0
+        self.rival = _Rival(self.inverter, ctx).to(ctx.device)
         if self.warmup_steps:
             images = ctx.data.sample(WARMUP_IMAGES).floats()
-            with evaluating(ctx.model.client), ctx.autocast():
+            with evaluating(ctx.model.client):
                 train_inverter(self.rival, ctx.model.client, images, steps=self.warmup_steps)
         self.optimizer = torch.optim.Adam(self.rival.parameters(), INVERTER_LR, fused=True)
 
@@ -58,19 +70,14 @@ class AttackerAware(Defense):
             self.rival.train().requires_grad_(True)
             for _ in range(self.inverter_steps):
                 self.optimizer.zero_grad()
-                (-self._likeness(z, x)).backward()
+                (-ssim(self.rival(z), x, padded=True).mean()).backward()
                 self.optimizer.step()
         self.turns += 1
-
-    def _likeness(self, z: Tensor, x: Tensor) -> Tensor:
-        with self.autocast():
-            guess = self.rival(z)
-        return ssim(guess.float(), x, padded=True).mean()
 
     def loss(self, step: Step) -> Tensor:
         self.optimizer.param_groups[0]["lr"] = INVERTER_LR * step.decay
         self.rival.eval().requires_grad_(False)
-        likeness = self._likeness(step.z, step.x)
+        likeness = ssim(self.rival(step.z), step.x, padded=True).mean()
         self.log("simulated_ssim", likeness)
         if self.hinge is None:
             return self.weight * likeness

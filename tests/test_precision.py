@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from arena import Context, Defense
 from arena.api.defense import training_parts
+from arena.defenses.attacker_aware import AttackerAware
 from arena.engine.protocol.loading import load_protocol
 from arena.models.small import Small
 from arena.plugins.entrants import resolve
@@ -77,6 +79,16 @@ def test_built_in_defenses_convolve_in_bfloat16_and_learn_alike(digits, spec):
             next(epochs)
     assert seen.work[torch.bfloat16] > 10 * seen.work[torch.float32]
     assert fast.ctx.curves["loss"] == pytest.approx(plain.ctx.curves["loss"], rel=0.1)
+
+
+def test_the_simulated_attacker_warms_up_in_bfloat16_but_its_optimizer_does_not(digits):
+    stepped = []
+    hook = register_optimizer_step_pre_hook(
+        lambda *_: stepped.append(torch.is_autocast_enabled("cpu"))
+    )
+    with hook, Convolutions() as seen:
+        federation(digits[::400], AttackerAware(inverter="l0", warmup_steps=1), "bfloat16")
+    assert set(stepped) == {False} and seen.work[torch.bfloat16] > 0
 
 
 def test_all_that_a_defense_wrote_sees_float32(digits):
