@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +27,13 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],  # It times the machine, not the code.
 )
 settings.load_profile("arena")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def float32_everywhere():
+    """`auto` means float32 in tests, so that no figure depends on the processor."""
+    with mock.patch("arena.training.precision.has_bfloat16", lambda device: False):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ from arena.auditing.planning.release import GivenRelease
 from arena.engine.stages.stage import MatchScores, Stage, StageInputs
 from arena.seeding import stream
 from arena.training.deployment import Sender
+from arena.training.finite import checking_later
 
 _IMAGES = 16
 
@@ -32,7 +33,7 @@ class SwapImages(Stage[MatchScores, None]):
         def sent(images: Tensor) -> Tensor:
             # A new copy each time also resets a generator or a counter of the defense's own.
             parts = self.release.victim(inputs).send.parts
-            with torch.no_grad(), stream("swap images"):
+            with torch.no_grad(), stream("swap images"), checking_later():
                 return Sender(Half(lambda _: z), parts).message(images)
 
         real = sent(x)
