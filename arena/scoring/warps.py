@@ -73,8 +73,8 @@ def _units(aspect: float, like: Tensor) -> Tensor:
 
 def _search_grid(guesses: Tensor, originals: Tensor, aspect: float) -> tuple[Tensor, Tensor]:
     """Each image's most promising symmetries, with the best warp of the grid for each."""
-    axes = (constant(values, guesses) for values in (_DEGREES, _ZOOMS, _SHIFTS, _SHIFTS))
-    degrees, zoom, x, y = torch.cartesian_prod(*axes).unbind(1)
+    grid = (constant(values, guesses) for values in (_DEGREES, _ZOOMS, _SHIFTS, _SHIFTS))
+    degrees, zoom, x, y = torch.cartesian_prod(*grid).unbind(1)
     cos, sin = (zoom * f(degrees * math.pi / 180) for f in (torch.cos, torch.sin))
     warps = torch.stack([cos, -sin, 2 * x, sin, cos, 2 * y], 1).view(-1, 2, 3)
     warps = warps * _units(aspect, warps)

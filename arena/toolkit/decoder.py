@@ -154,7 +154,7 @@ class RoundDecoder(nn.Module):
 
     def batches(self, z: Tensor) -> tuple[Tensor, ...]:
         pixels = CPU_PIXELS if z.is_cpu else GPU_PIXELS
-        return z.split(max(1, pixels // math.prod(self.cells.size)))
+        return tuple(z.split(max(1, pixels // math.prod(self.cells.size))))
 
 
 def _working_cells(cut: Cells) -> Cells:
