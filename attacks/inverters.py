@@ -29,7 +29,8 @@ class TrainedInverter(Attack):
     def __post_init__(self) -> None:
         require(self.steps >= 1, "steps must be at least 1")
         require(self.epochs is None or self.epochs >= 1, "epochs must be at least 1")
-        require(self.batch_size is None or self.batch_size >= 2, "batch_size must be at least 2")
+        batch = self.batch_size
+        require(batch is None or 2 <= batch <= 1024, "batch_size must be from 2 to 1024")
 
     @property
     def budget_parameter(self) -> str | None:  # type: ignore[override]

@@ -70,12 +70,12 @@ def _attack_seconds(attack: Attack, resolved: ResolvedAudit, pace: _Pace) -> flo
     if isinstance(attack, Optimize):
         seconds += attack.steps * attacked * pace.both_ways
     elif isinstance(attack, Refiner):
-        batch = 2 if math.prod(resolved.cut.probe.shape[2:]) > 96**2 else 8
+        batch = 2 if math.prod(resolved.cut.probe.shape[2:]) > 96**2 else attack.batch_size
         per_image = pace.forward + attack.rounds * (pace.both_ways + pace.decoder / 2)
         seconds += (attack.steps * batch + attacked) * per_image + 256 * pace.forward
     elif isinstance(attack, TrainedInverter):
         size = {"l2": 3, "l3": 12}.get(attack.level, 1)
-        seconds += attack.steps * 16 * size * pace.decoder
+        seconds += attack.steps * 8 * size * pace.decoder
     return seconds
 
 

@@ -40,6 +40,7 @@ def is_disguised(scores: Mapping[str, float]) -> bool:
     return (
         DISGUISED_RATIO * scores["aligned_mse"] < scores["mse"]
         and scores["aligned_mse"] < guessed / 2
+        and scores["mse"] > guessed / 50  # A picture that is plainly right is in no disguise.
     )
 
 
