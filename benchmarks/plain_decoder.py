@@ -61,7 +61,7 @@ class PlainDecoder(Attack):
 
         for _ in range(DECODERS):
             decoder = Decoder(sent.shape[1], images.shape[1], images.shape[2] // sent.shape[2])
-            decoders.append(decoder.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+            decoders.append(decoder.to(memory_format=torch.channels_last))
             optimizer = torch.optim.Adam(decoder.parameters(), fused=True)
             rates = torch.optim.lr_scheduler.OneCycleLR(optimizer, RATE, self.steps, pct_start=0.1)
             for _ in range(self.steps):

@@ -37,6 +37,7 @@ print(json.dumps(victim.attacked_by(Refiner(steps=steps))))
 
 def elsewhere(victim: Victim, given: argparse.Namespace) -> tuple[float, float]:
     checkout, steps, view = Path(given.beside[0]).resolve(), int(given.beside[1]), victim.view
+    assert isinstance(view.client, torch.nn.Module)
     seen = {"activations": view.activations, "auxiliary": view.auxiliary}
     path = os.pathsep.join(map(str, (checkout, checkout / "benchmarks")))
     with TemporaryDirectory() as folder:
