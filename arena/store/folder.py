@@ -4,7 +4,7 @@ import glob
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -44,8 +44,14 @@ class Folder:
 
     def claim(self, patterns: Iterable[str]) -> None:
         """Refuse, before any work, if someone else's file is where one of ours would go."""
-        with self._locked() if self._manifest_file.exists() else nullcontext():
-            self._require_ours(list(patterns), self._manifest())
+        patterns = list(patterns)
+        try:  # Taking the lock would leave a trace in a folder that is then refused.
+            self._require_ours(patterns, self._manifest())
+        except (InputError, FileNotFoundError):
+            if not self._manifest_file.exists():
+                raise
+            with self._locked():  # Another command may have been writing.
+                self._require_ours(patterns, self._manifest())
 
     def reserve(self, names: Sequence[str]) -> None:
         """Take these files, which then change in place, and hide all of ours from other users."""
