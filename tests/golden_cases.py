@@ -64,7 +64,7 @@ gan = { width = 4, steps = 4, batch_size = 8, critic_steps = 2, lr = 0.002, crit
 SEATED = "steps=2, decoder_steps=2"
 BUDGETS = {
     **dict.fromkeys(["l0", "l1", "l2", "l3"], "steps=2"),
-    **dict.fromkeys(["optimize", "gmi", "kedmi", "plgmi"], "steps=3"),
+    **dict.fromkeys(["optimize", "gmi", "kedmi", "plgmi", "portrait"], "steps=3"),
     **dict.fromkeys(["sdar", "pcat", "fora", "fsha", "urvfl"], SEATED),
     "refiner": "steps=3, rounds=2, width=8",
     "unsplit": "rounds=2, steps=2",

@@ -49,6 +49,7 @@ EFFECTS = [
     pytest.param("kedmi(steps=200)", "grand", MODEST, 0.1, marks=SLOW),
     pytest.param("lomma(base=gmi, steps=60, students=0)", "grand", MODEST, 0.1, marks=SLOW),
     pytest.param("plgmi(steps=30)", "grand", MODEST, 0.1, marks=SLOW),
+    pytest.param("portrait(steps=60)", "grand", MODEST, 0.1, marks=SLOW),
     pytest.param("multi_target(targets=2, steps=200)", "grand", MORE_IMAGES, 0.1, marks=SLOW),
     pytest.param("brepmi(queries=1500)", "grand", MORE_IMAGES, 0.1, marks=SLOW),
 ]
