@@ -102,7 +102,7 @@ class Publisher:
             return
         report, saved = Report(boards, self.output.results), self._reports.get(played.info.id)
         report = saved if saved and saved.edition == report.edition else report
-        tracks = [BoardRuns(board, matches) for board in boards]
+        tracks = [BoardRuns(board, matches, boards) for board in boards]
         for runs in tracks:
             runs.sync(report, tracks)
             self.links[played.info.id, runs.board.track.name] = runs.link

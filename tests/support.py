@@ -58,6 +58,7 @@ class Arena:
             defenses=defenses, attacks=attacks, plugins=plugins, data=self.data, model=model
         )
         dotted = {key.replace("__", "."): value for key, value in settings.items()}
+        dotted.setdefault("activations.epochs", [])  # Most tests need only one track.
         return Tournament(self.protocol, dotted, choices, self.out)
 
     def play(self, *arguments, **settings):

@@ -36,7 +36,7 @@ def main(
     """
     from arena.leaderboards.tables import formats
     from arena.leaderboards.tables.listing import Listing, column_names
-    from arena.leaderboards.tables.threats import threat_boards, threat_table
+    from arena.leaderboards.tables.threats import side_by_side, threat_boards, threat_table
     from arena.ranking.boards import boards_of
     from arena.ranking.selection import by_track, only, require_known
     from arena.store.folder import Folder
@@ -72,5 +72,8 @@ def main(
         if format == "html":
             sys.stdout.buffer.write(files[REPORT])
     if format != "html":
-        formats.write(format, [listing.table() for listing in listings], listings[0].rows())
+        tables = [listing.table() for listing in listings]
+        if format == "table" and not (track or matches or columns or defense):
+            tables += side_by_side(run)
+        formats.write(format, tables, listings[0].rows())
     return 0

@@ -102,8 +102,7 @@ def play(
     from arena.leaderboards.reference.board import MAINTAINERS, load_reference
     from arena.leaderboards.reference.records import RECORD_FILES
     from arena.leaderboards.reference.site import INDEX, build_site, site_patterns, table_of
-    from arena.leaderboards.tables import explaining, formats
-    from arena.leaderboards.tables.wording import one_line
+    from arena.leaderboards.tables import formats
     from arena.store.folder import Folder
     from arena.store.records import UNDEFENDED
 
@@ -129,7 +128,6 @@ def play(
     joined = submission.on_board()
     for ranked in (one for one in joined.boards if one.track.name in submission.control.tracks):
         formats.print_table(table_of(joined, ranked))
-        print(one_line(explaining.finding(ranked)), end="\n\n")
     for path in submission.write(folder):
         print(f"Record: {shlex.quote(str(path))}")
     pages.write(build_site([joined]), replacing=site_patterns(reference.name))

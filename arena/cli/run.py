@@ -54,7 +54,7 @@ def main(
         attack: The same for an attack.
         tune: Search every listed defense's strength.
         data: A data set's name, an image folder or an .npz file.
-        seeds: How many seeds to play.
+        seeds: How many seeds to play; otherwise the protocol's, or all that its board has.
         set: KEY=VALUE, as in training.epochs=5; repeatable. A list makes a study.
         address: Join the Ray cluster at this address.
         board: Refuse unless the protocol gives the board with this id.
@@ -66,9 +66,9 @@ def main(
     from arena.engine.protocol.values import parse_override
     from arena.engine.tournament import Tournament
     from arena.leaderboards.pages.report import REPORT
-    from arena.leaderboards.tables.formats import print_table
+    from arena.leaderboards.tables.formats import write
     from arena.leaderboards.tables.listing import Listing
-    from arena.leaderboards.tables.threats import threat_boards, threat_table
+    from arena.leaderboards.tables.threats import side_by_side
     from arena.ranking.boards import boards_of
     from arena.ranking.selection import by_track
 
@@ -89,10 +89,8 @@ def main(
             _preview(tournament.plan, dry, serial)
             return 0
     summary = tournament.play(address, serial)
-    for track in by_track([one for played in summary.boards for one in boards_of(played)]):
-        print_table(Listing(track).table())
-    if len(summary.boards) == 1 and len(boards_of(summary.played)) > 1:
-        print_table(threat_table(threat_boards(summary.played), summary.played.info.id))
+    tracks = by_track([one for played in summary.boards for one in boards_of(played)])
+    write("table", [*(Listing(own).table() for own in tracks), *side_by_side(summary.boards)], [])
     where = "" if out == DEFAULT_OUT else f" --out {shlex.quote(out)}"
     print(f"Report: {tournament.output.folder / REPORT}")
     print(f"Browse: {_program()} ui{where}")

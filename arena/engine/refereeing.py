@@ -40,7 +40,7 @@ from arena.store.folder import Files
 from arena.store.output import StoredBoard
 from arena.store.records import UNDEFENDED, Entry, Match, Role, Search
 from arena.store.roster import Roster
-from arena.tracks.catalogue import TRACKS, track_of
+from arena.tracks.catalogue import attacks_by_track
 
 
 @dataclass
@@ -72,34 +72,32 @@ class Referee:
                 f"{self.plugin} imports modules beside it, and an entry must be one file",
             )
 
-    def _track_of(self, attack: str) -> str:
-        return track_of(type(resolve(Attack, [attack], self._protocol.defaults)[0].plugin)).name
+    def _by_track(self, specs: Sequence[str]) -> dict[str, list[Entrant[Attack]]]:
+        attacks = resolve(Attack, specs, self._protocol.defaults)
+        return {track.name: own for track, own in attacks_by_track(attacks, self._protocol).items()}
 
     @cached_property
-    def _attacks(self) -> dict[str, list[str]]:
-        """Group the protocol's attacks by track. Only the first track gets all the seeds."""
-        found: dict[str, list[str]] = {track.name: [] for track in TRACKS}
-        for attack in self._protocol.attacks:
-            found[self._track_of(attack)].append(attack)
-        return {track: own for track, own in found.items() if own}
+    def _tracks(self) -> list[str]:
+        """These are the tracks that the protocol plays. Only the first gets all the seeds."""
+        return list(self._by_track(self._protocol.attacks))
 
     def defend(self, defenses: Sequence[str], tracks: Sequence[str] = ()) -> Submission:
         """Play each defense against the protocol's attacks."""
         for track in tracks:
-            if track not in self._attacks:
-                raise unknown(f"track of {self.reference.name}:", track, self._attacks)
+            if track not in self._tracks:
+                raise unknown(f"track of {self.reference.name}:", track, self._tracks)
         for one in resolve(Defense, defenses, self._protocol.defaults):
             self.reference.require_free("defense", one.label, one.version, self.by)
         records: list[Record] = []
-        for track, attacks in self._attacks.items():
+        for track in self._tracks:
             if track in tracks or not tracks:
-                records += self._play("defense", track, defenses, attacks)
+                records += self._play("defense", track, defenses, self._protocol.attacks)
         control, *others = _joined(records)
         return Submission(self.reference, self._played.info, control, others, self._files)
 
     def attack(self, attack: str, labels: Sequence[str] = ()) -> Submission:
         """Play a new attack against these recorded defenses, or else against all of them."""
-        track, own = self._track_of(attack), resolve(Attack, [attack], self._protocol.defaults)
+        own = resolve(Attack, [attack], self._protocol.defaults)
         require(len(own) == 1, "Submit one attack at a time, without a sweep")
         known = resolve(Attack, self._protocol.attacks, self._protocol.defaults)
         require(
@@ -107,6 +105,19 @@ class Referee:
             f"Every entry has met {attack} already",
         )
         self.reference.require_free("attack", own[0].label, own[0].version, self.by)
+        played = self._by_track([attack])
+        tracks = [name for name in played if played[name][0].version == own[0].version]
+        require(bool(tracks), f"No tournament plays {attack}; use arena audit")
+        records: list[Record] = []
+        for track in [tracks[0], *(name for name in tracks[1:] if self._has_runs(name))]:
+            records += self._attack_on(track, attack, labels)
+        submission = self.defend([], tracks[:1])
+        return replace(submission, info=self._played.info, records=_joined(records))
+
+    def _has_runs(self, track: str) -> bool:
+        return any(track in record.tracks for record in self.reference.of_role("defense"))
+
+    def _attack_on(self, track: str, attack: str, labels: Sequence[str]) -> Iterator[Record]:
         runs = {
             record.entry.label: (record, run)
             for record in self.reference.of_role("defense")
@@ -127,12 +138,11 @@ class Referee:
         by_source: dict[str | None, list[str]] = {}
         for record, _ in targets:
             by_source.setdefault(record.source, []).append(record.entry.label)
-        submission, records = self.defend([], [track]), list[Record]()
         for source, defenses in by_source.items():
             files = [self.reference.folder / source] if source else []
             with registry.setting_aside(Defense):  # Two records' plugins may have one name.
-                records += self._play("attack", track, defenses, [attack], files, settled)
-        return replace(submission, info=self._played.info, records=_joined(records))
+                records = list(self._play("attack", track, defenses, [attack], files, settled))
+            yield from records
 
     def replay(self, claimed: Record) -> Submission:
         """Play a record again from its labels. The command in it is never run."""
@@ -155,10 +165,10 @@ class Referee:
         settled: Mapping[tuple[str, int], Search] | None = None,
     ) -> Iterator[Record]:
         """Yield a record with one run for each defense. `role` says whose record it is."""
-        seeds = self._protocol.seeds if track == next(iter(self._attacks)) else 1
+        seeds = self._protocol.seeds if track == self._tracks[0] else 1
         plugins, settings = [*sources, *self._plugins], {**self._settings, "seeds": seeds}
         choices = Choices(
-            defenses=defenses, attacks=attacks, plugins=plugins, settled=settled or {}
+            defenses=defenses, attacks=attacks, plugins=plugins, track=track, settled=settled or {}
         )
         tournament = Tournament(self.reference.protocol, settings, choices, self.out, self.force)
         board, recorded = board_id(tournament.plan.resolved), self.reference.info
@@ -177,7 +187,7 @@ class Referee:
                 for e in entrants
             ]
             pairs = {(group.defense.version, attack.version) for attack in group.attacks}
-            on_record = roster.records.values()
+            on_record = [match for match in roster.records.values() if match.track == track]
             matches = [m for m in on_record if (m.defense, m.attack) in pairs and m.seed < seeds]
             if failed := [match.error for match in matches if match.status != "done"]:
                 raise StageError(f"No record is written, as {entries[0].label} failed. {failed[0]}")
@@ -224,7 +234,7 @@ class Referee:
         plain = {
             (match.attack, match.seed): leakage_of(match)
             for match in roster.records.values()
-            if roster.label(match.defense) == UNDEFENDED
+            if roster.label(match.defense) == UNDEFENDED and match.track == matches[0].track
         }
         return all(plain[m.attack, m.seed].items() <= m.scores.items() for m in matches)
 

@@ -63,7 +63,7 @@ class Tournament:
         self.variants = read_variants(self.source, self.settings, self.choices.plugins)
         self.output = Output(self.out, self.variants[0].protocol.store, self.force)
         self.output.volume.check_format()
-        groups = resolve_variants(self.variants, self.choices, self.output.cache)
+        groups = resolve_variants(self.variants, self.choices, self.output)
         recorded = {
             resolved: self.output.boards.roster(board_id(resolved))[0].matches
             for resolved in {group.resolved for group in groups}

@@ -75,7 +75,7 @@ class StoredRow:
     @property
     def _matches(self) -> Sequence[Match]:
         name, track_info = self.standing.name, self.board.track
-        require(bool(self.row["rank"]), f"{name} is {self.row['status']}: {self.row['reason']}")
+        require(self.standing.is_scored, f"{name} is {self.row['status']}: {self.row['reason']}")
         require(
             self.has_images,
             f"The {track_info.name} track rebuilds no single image; see the report's pictures",
@@ -85,7 +85,7 @@ class StoredRow:
     def reconstructions(self) -> dict[str, np.ndarray]:
         seeds = []
         for match in self._matches:
-            victims = self._arrays(match.stages[1:2], "originals")
+            victims = self._arrays(match.stages[:2], "originals")
             found = self._arrays(match.attack_stages, "reconstructions")["reconstructions"]
             seeds.append(
                 {
@@ -105,7 +105,7 @@ class StoredRow:
             scores = {
                 n: arrays[_PER_IMAGE + n].tolist() for n in columns if _PER_IMAGE + n in arrays
             }
-            for image, label in enumerate(self._arrays(match.stages[1:2], "labels")["labels"]):
+            for image, label in enumerate(self._arrays(match.stages[:2], "labels")["labels"]):
                 row = {
                     "seed": match.seed,
                     "image": image,

@@ -18,11 +18,11 @@ from arena.plugins.ranges import WORD, Tune
 
 Json = dict[str, Any]
 _ROLES = ("defense", "attack")
-# The keys that format 1 lacked, with the values that its boards were played under.
+# The keys that earlier formats lacked, with the values that its boards were played under.
 _LATER_KEYS: Json = {
     "data": {"folders": "auto", "validation": 0},
     "training": {"min_steps": 0, "schedule": "steps", "precision": "float32", "fused": False},
-    "activations": {"doublings": 0, "rank_by": "mse"},
+    "activations": {"victims": "private", "doublings": 0, "rank_by": "mse"},
     "forged": {"honest_runs": 5},
 }
 

@@ -1,21 +1,20 @@
 """This module turns a roster into ranked boards. The rules are in docs/rules.md."""
 
-import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from arena.notices import examples, without_passwords
+from arena.notices import without_passwords
 from arena.ranking.commands import replay_advice
-from arena.ranking.rows import match_rows, problem, standing_row
-from arena.ranking.standings import Row, Standing, gather
-from arena.ranking.statistics import seeds_tell_apart, shares_tell_apart
+from arena.ranking.comparison import surely_better
+from arena.ranking.rows import match_rows, standing_row
+from arena.ranking.standings import BALANCED, Row, Standing, gather
 from arena.store.output import Output, StoredBoard
 from arena.store.records import UNDEFENDED, BoardInfo, Entry
 from arena.store.roster import Roster
-from arena.store.tracks import TrackInfo
+from arena.store.tracks import RECOVERED, TrackInfo
 
-NEIGHBOURS = 8
+EVEN = 0.98
 
 
 @dataclass(frozen=True)
@@ -26,9 +25,7 @@ class Board:
     """They are in the order of their ranks, and the unranked ones come last."""
     uninformative: list[str]
     """These attacks do not beat the controls on the undefended model."""
-    unused_seeds: str | None
-    """This note says which seeds the ranks leave out."""
-    undefended_accuracy: float | None
+    undefended: Standing | None
 
     @property
     def rows(self) -> list[Row]:
@@ -40,7 +37,25 @@ class Board:
 
     @property
     def undefended_first(self) -> list[Standing]:
-        return sorted(self.ranked, key=lambda standing: standing.name != UNDEFENDED)
+        scored = (standing for standing in self.standings if standing.is_scored)
+        return sorted(scored, key=lambda standing: standing.name != UNDEFENDED)
+
+    @property
+    def guess(self) -> float | None:
+        """This is the ranking score of the best control on the undefended model."""
+        return next((standing.result.guess for standing in self.undefended_first), None)
+
+    @property
+    def client_alone(self) -> float | None:
+        """This is the balanced accuracy without a server, on a track that a server attacks."""
+        if self.undefended is None or RECOVERED not in self.track.by_name:
+            return None
+        return self.undefended.accuracy(f"client_alone_{BALANCED}")
+
+    @property
+    def is_uneven(self) -> bool:
+        """Tell whether the classes differ so much in size that the two accuracies part."""
+        return self.info.evenness < EVEN
 
     @property
     def attacks(self) -> list[Entry]:
@@ -48,20 +63,6 @@ class Board:
 
     def match_rows(self) -> list[Row]:
         return [row for standing in self.standings for row in match_rows(standing)]
-
-    def too_close(self) -> dict[str, list[str]]:
-        """Name, for each entry, the lower ones that it cannot be told from but is not tied to.
-
-        Being alike is not transitive, so no set of ranks can show it all.
-        """
-        ranked, close = self.ranked, dict[str, list[str]]()
-        for place, upper in enumerate(ranked, start=1):
-            for lower in ranked[place : place + NEIGHBOURS]:
-                is_rival = lower.row["status"] == upper.row["status"]
-                is_tied = lower.row["rank"] == upper.row["rank"]
-                if is_rival and not is_tied and not _tell_apart(upper, lower):
-                    close.setdefault(upper.name, []).append(lower.name)
-        return close
 
 
 def place_of(output: Output) -> list[str]:
@@ -82,77 +83,47 @@ def rank_all(
     return [_rank(info, standings, place) for standings in played if standings]
 
 
-def _rank(info: BoardInfo, played: list[Standing], place: Sequence[str]) -> Board:
-    attacks, advice = played[0].attacks, partial(replay_advice, info, place)
-    # A mean over other seeds is another measurement, so all are held to the seeds that all have.
-    complete = [standing for standing in played if not problem(standing, info.accuracy_budget)[1]]
-    shared = min((standing.seeds for standing in complete), key=len, default=[])
-    most = max((len(standing.seeds) for standing in complete), default=0)
-    unused = None
-    if behind := [standing.entry for standing in complete if len(standing.seeds) < most]:
-        unused = (
-            f"Entries are compared on the seeds that all have played, {len(shared)} of {most}. "
-            f"These lack some: {examples([entry.label for entry in behind])}. "
-            f"{advice([*behind, *attacks], most)}"
-        )
-    standings = [s.on_seeds(shared) if s in complete and s.seeds != shared else s for s in played]
-    control = next((standing for standing in played if standing.name == UNDEFENDED), None)
-    compared = next((standing for standing in standings if standing.name == UNDEFENDED), None)
-    uninformative = sorted(
-        played[0].opponents[opponent]
-        for opponent, results in (compared.results if compared else {}).items()
-        if opponent[1] is None and not results.beats_controls
-    )
+def _rank(info: BoardInfo, standings: list[Standing], place: Sequence[str]) -> Board:
+    control = next((standing for standing in standings if standing.name == UNDEFENDED), None)
+    tried = control.results if control else {}
+    informative = {opponent[0] for opponent in tried if tried[opponent].beats_controls}
+    labels = standings[0].opponents
+    uninformative = sorted({labels[one] for one in tried if one[0] not in informative})
+    is_blind, seeds = bool(tried) and not informative, max(len(s.seeds) for s in standings)
     for standing in standings:
-        standing.row.update(standing_row(standing, control, info, uninformative))
+        standing.row.update(standing_row(standing, control, info, is_blind))
         if standing.row["status"] == "stale":
-            seeds = max(most, len(standing.seeds))
-            standing.row["reason"] += f". {advice([standing.entry, *attacks], seeds)}"
-    accuracy = compared.accuracy if compared else None
-    return Board(info, played[0].track, _in_rank_order(standings), uninformative, unused, accuracy)
+            advice = replay_advice(info, place, [standing.entry, *standing.attacks], seeds)
+            standing.row["reason"] += f". {advice}"
+    return Board(info, standings[0].track, _in_rank_order(standings), uninformative, control)
 
 
 def _in_rank_order(standings: Sequence[Standing]) -> list[Standing]:
-    """Write the ranks, the ties and the Pareto front into the rows, and sort the standings."""
+    """Write the ranks, the ties and the Pareto front into the rows, and sort the standings.
+
+    A rank is one plus the number of entries that are surely better. Any entry within the budgets
+    is better than one that is not.
+    """
     ranked: list[Standing] = []
     for status in ("ranked", "over_budget"):
-        group = [standing for standing in standings if standing.row["status"] == status]
-        for tie in _ties(sorted(group, key=lambda s: (-s.privacy, -(s.accuracy or 0), s.name))):
-            for standing in tie:
-                standing.row.update(rank=len(ranked) + 1, tied=len(tie) > 1)
-            ranked += tie
+        group = [s for s in standings if s.row["status"] == status and s.is_scored]
+        ranks = (len(ranked) + 1 + surely_better(group).sum(0)).tolist() if group else []
+        counts = Counter(ranks)
+        for standing, rank in zip(group, ranks, strict=True):
+            standing.row.update(rank=rank, tied=counts[rank] > 1)
+        ranked += sorted(group, key=lambda s: (s.row["rank"], -s.privacy, -s.row[BALANCED], s.name))
     for standing in _pareto_front(ranked):
         standing.row["pareto"] = True
     return ranked + sorted((s for s in standings if not s.row["rank"]), key=lambda s: s.name)
 
 
-def _ties(ordered: Sequence[Standing]) -> list[list[Standing]]:
-    """Each entry joins the group above it unless it can be told from any of its members."""
-    groups: list[list[Standing]] = []
-    for standing in ordered:
-        if groups and not any(_tell_apart(member, standing) for member in groups[-1]):
-            groups[-1].append(standing)
-        else:
-            groups.append([standing])
-    return groups
-
-
-def _tell_apart(a: Standing, b: Standing) -> bool:
-    if math.isclose(a.privacy, b.privacy, rel_tol=1e-4):  # A rescaling causes such rounding.
-        return False
-    if trials := a.track.trials:
-        tries = [sum(standing.result.values(trials)) for standing in (a, b)]
-        if not shares_tell_apart(abs(a.privacy), tries[0], abs(b.privacy), tries[1]):
-            return False
-    return seeds_tell_apart(a.result.credited, b.result.credited)
-
-
 def _pareto_front(standings: Sequence[Standing]) -> list[Standing]:
     """Return the entries that no other beats on accuracy or privacy while matching on both."""
     front: list[Standing] = []
-    for standing in sorted(standings, key=lambda s: (-(s.accuracy or 0), -s.privacy)):
+    for standing in sorted(standings, key=lambda s: (-s.row[BALANCED], -s.privacy)):
         last = front[-1] if front else None
-        twin = last and (last.accuracy, last.privacy) == (standing.accuracy, standing.privacy)
+        place = standing.row[BALANCED], standing.privacy
+        twin = last and (last.row[BALANCED], last.privacy) == place
         if last is None or twin or standing.privacy > last.privacy:
             front.append(standing)
     return front

@@ -6,21 +6,31 @@ from statistics import fmean
 from typing import Any
 
 from arena.notices import examples
-from arena.ranking.standings import AttackResults, Row, Standing
+from arena.ranking.standings import BALANCED, AttackResults, Row, Standing, epoch_of
 from arena.ranking.statistics import half_width, sampling_error
 from arena.store.records import UNDEFENDED, BoardInfo, Entry, Match, Search
 from arena.store.tracks import Column
 
+_ARITHMETIC = ("client_macs", "server_macs")
+DOUBTS = {
+    "uninformative": "no attack beats the controls even on the undefended model",
+    "naive": "only attackers that ignore the defense have played",
+}
+
 
 def standing_row(
-    standing: Standing, control: Standing | None, info: BoardInfo, uninformative: Sequence[str]
+    standing: Standing, control: Standing | None, info: BoardInfo, is_blind: bool
 ) -> Row:
-    """The rank, the ties and the Pareto front depend on other entries, and are set later."""
-    track, accuracies, lost = standing.track, standing.accuracies, None
-    status, reason = problem(standing, info.accuracy_budget)
-    if control and accuracies and accuracies.keys() <= control.accuracies.keys():
+    """The rank, the ties and the Pareto front depend on other entries, and are set later.
+
+    A board `is_blind` if no attack beats the controls on the undefended model.
+    """
+    track, balanced, lost = standing.track, standing.accuracies(BALANCED), None
+    undefended = control.accuracies(BALANCED) if control else {}
+    status, reason = _problem(standing, info.accuracy_budget)
+    if balanced and balanced.keys() <= undefended.keys():
         # Rounding keeps a loss of exactly the budget within it.
-        lost = round(100 * fmean(control.accuracies[s] - a for s, a in accuracies.items()), 9)
+        lost = round(100 * fmean(undefended[s] - a for s, a in balanced.items()), 9)
     elif reason is None:
         reason = "the undefended model has no result to price it against"
     row: Row = {
@@ -29,8 +39,10 @@ def standing_row(
         "status": status,
         "tied": False,
         "pareto": False,
-        "accuracy": standing.accuracy,
-        "accuracy_ci": half_width(list(accuracies.values())),
+        "accuracy": standing.accuracy(),
+        "accuracy_ci": half_width(standing.by_seed("accuracy")),
+        BALANCED: standing.accuracy(BALANCED),
+        "client_alone_accuracy": (control or standing).accuracy("client_alone_accuracy"),
         "points_lost": lost,
         "validation_points_lost": None,
         "parameters": _parameters(standing.entry, next(iter(standing.searches), None)),
@@ -44,26 +56,29 @@ def standing_row(
         "guarantee": None,
         "reason": reason,
     }
-    if reason or lost is None:
+    if reason or lost is None or control is None:
         return row
     result, attack = standing.result, standing.opponents[standing.strongest]
     flags = {flag for match in result.matches for flag in match.flags} - {"naive"}
     if all("naive" in match.flags for match in standing.counted):
         flags.add("naive")
-    if attack in uninformative:
+    if is_blind:
         flags.add("uninformative")
     elif not result.beats_controls:
         flags.add("unbroken")
     flags |= _price_flags(standing, lost, info)
-    validated = [search.points_lost or 0 for search in standing.searches]
-    price = round(fmean(validated), 9) if validated else lost
+    status, reason = _verdict(standing, control, lost, info)
+    meanings = {flag: track.flags[flag] for flag in track.doubts} | DOUBTS
+    if doubts := [meaning for flag, meaning in meanings.items() if flag in flags]:
+        status, reason = "unmeasured", "; ".join(doubts)
     guarantees = {match.guarantee for match in result.matches if match.guarantee}
     intervals = {f"{c.name}_ci": half_width(result.values(c.name)) for c in track.columns}
     return row | {
-        "status": "ranked" if price <= info.accuracy_budget else "over_budget",
-        "validation_points_lost": price if validated else None,
+        "status": status,
+        "reason": reason,
+        "validation_points_lost": _validated_price(standing),
         "attack": attack,
-        "epoch": standing.strongest[1],
+        "epoch": standing.epoch,
         **{column.name: _score(standing, column) for column in track.columns},
         **{name: value for name, value in intervals.items() if name in row},
         **_effort(result.matches),
@@ -73,16 +88,18 @@ def standing_row(
 
 
 def match_rows(standing: Standing) -> Iterator[Row]:
-    label, every = standing.roster.label, [*standing.matches, *standing.unused]
+    label = standing.roster.label
     scores = ["accuracy", *(c.name for c in standing.track.columns if not c.best_of)]
-    for match in sorted(every, key=lambda m: (label(m.attack), m.seed, m.epoch or math.inf)):
+    for match in sorted(
+        standing.matches, key=lambda m: (label(m.attack), m.seed, m.epoch or math.inf)
+    ):
         counts = standing.roster.counts(match)
         results = AttackResults(standing.track, [match] if counts else [])
         yield {
             "defense": standing.name,
             "attack": label(match.attack),
             "seed": match.seed,
-            "epoch": match.epoch,
+            "epoch": epoch_of(match),
             "status": match.status if counts else "stale",
             "parameters": _parameters(standing.entry, match.search),
             **{name: next(iter(results.values(name)), None) for name in scores},
@@ -114,20 +131,47 @@ def _parameters(entry: Entry, search: Search | None) -> dict[str, Any]:
     return entry.parameters | (search.chosen if search else {})
 
 
+def _validated_price(standing: Standing) -> float | None:
+    prices = [search.points_lost or 0 for search in standing.searches]
+    return round(fmean(prices), 9) if prices else None
+
+
+def _price_error(standing: Standing, info: BoardInfo, images: int | None) -> float:
+    """Return the sampling error of a price, in points, on so many images."""
+    accuracy = standing.accuracy(BALANCED) or 0
+    return 100 * sampling_error(accuracy, info.evenness * images) if images else math.inf
+
+
 def _price_flags(standing: Standing, lost: float, info: BoardInfo) -> set[str]:
-    flags: set[str] = {search.limit for search in standing.searches if search.limit}
-    if not info.test_images or standing.name == UNDEFENDED or standing.accuracy is None:
-        return flags
-    beyond, error = lost - info.accuracy_budget, sampling_error(standing.accuracy, info.test_images)
-    if not standing.searches:
-        return {"near_budget"} if abs(beyond) <= 100 * error else set()
-    # Both the validation images and the test images are a sample.
-    error = math.hypot(error, sampling_error(standing.accuracy, info.image_counts["validation"]))
-    is_worse = beyond > 100 * error and "nothing_fits" not in flags
-    return flags | {"worse_on_test"} if is_worse else flags
+    if standing.searches or standing.name == UNDEFENDED or not info.test_images:
+        return {search.limit for search in standing.searches if search.limit}
+    is_near = abs(lost - info.accuracy_budget) <= _price_error(standing, info, info.test_images)
+    return {"near_budget"} if is_near else set()
 
 
-def problem(standing: Standing, budget: float) -> tuple[str, str | None]:
+def _verdict(
+    standing: Standing, control: Standing, lost: float, info: BoardInfo
+) -> tuple[str, str | None]:
+    """Say whether the entry keeps to both budgets. The reason tells what its price does not."""
+    validated, reasons = _validated_price(standing), []
+    is_over = (lost if validated is None else validated) > info.accuracy_budget
+    if validated is not None and not is_over:
+        # Half of all fair searches overspend a little on other images, so only a sure miss counts.
+        counts = info.test_images, info.image_counts.get("validation")
+        error = math.hypot(*(_price_error(standing, info, count) for count in counts))
+        if lost - info.accuracy_budget > error:
+            reasons.append(f"it was tuned to fit, but loses {lost:.1f} points on the test images")
+    own, plain, server = standing.cost("client_macs"), *map(control.cost, _ARITHMETIC)
+    share = (own - (plain or 0)) / server if own and server else 0
+    if info.compute_budget is not None and share > info.compute_budget:
+        reasons.append(
+            f"it adds {share:.0%} of the server's arithmetic to the client, and compute_budget "
+            f"allows {info.compute_budget:.0%}"
+        )
+    return "over_budget" if is_over or reasons else "ranked", "; ".join(reasons) or None
+
+
+def _problem(standing: Standing, budget: float) -> tuple[str, str | None]:
     """Return a status and the reason why the entry has no rank. The reason is None if it has."""
     label = standing.roster.label
     if standing.is_stale:

@@ -1,8 +1,8 @@
 """A standing holds one defense's matches on one track, and finds the attack that scores it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -14,6 +14,7 @@ from arena.store.tracks import TrackInfo
 Opponent = tuple[str, int | None]
 """An opponent is an attack's version and the epoch that it aims at."""
 Row = dict[str, Any]
+BALANCED = "balanced_accuracy"
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,19 @@ class AttackResults:
 
     @cached_property
     def credited(self) -> list[float]:
-        """The controls cap each seed's privacy, so confusing an attack earns nothing more."""
+        """The guess caps each seed's privacy, so confusing an attack earns nothing more."""
         candidates = map(self._privacies, (self.track.ranks_by, *self.track.controls))
         return min(filter(None, candidates), key=fmean)
 
+    @cached_property
+    def guess(self) -> float | None:
+        """This is the ranking score of the best control."""
+        known = (mean for mean in map(self.mean, self.track.controls) if mean is not None)
+        return min(known, key=self.track.ranking.privacy, default=None)
+
     @property
     def beats_controls(self) -> bool:
-        controls = filter(None, map(self._privacies, self.track.controls))
-        return all(self.privacy < fmean(control) for control in controls)
+        return self.guess is None or self.privacy < self.track.ranking.privacy(self.guess)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +70,6 @@ class Standing:
     """These are all of the board's opponents, with their labels."""
     optional: Sequence[str] = ()
     """These attacks count only where they were played. In a tie, each loses to earlier ones."""
-    unused: Sequence[Match] = ()
-    """These matches have seeds that other defenses have yet to play."""
     row: Row = field(default_factory=dict, init=False)
     """Ranking fills it in. It is what the board's JSON shows of this defense."""
 
@@ -86,23 +90,27 @@ class Standing:
     def seeds(self) -> list[int]:
         return sorted({match.seed for match in self.counted or self.matches})
 
-    def on_seeds(self, seeds: Collection[int]) -> "Standing":
-        used = [match for match in self.matches if match.seed in seeds]
-        return replace(self, matches=used, unused=[m for m in self.matches if m.seed not in seeds])
+    @property
+    def is_scored(self) -> bool:
+        """An `unmeasured` row has scores too, but no rank."""
+        return self.row["attack"] is not None
 
     @property
     def is_stale(self) -> bool:
         return self.roster.state(self.entry.version) == "stale"
 
-    @cached_property
-    def accuracies(self) -> dict[int, float]:
-        """Each seed has one. No attack affects it, so it holds when an attack goes stale."""
-        done = (m for m in self.matches if m.status == "done" and m.seed in self.seeds)
-        return {} if self.is_stale else dict(sorted((m.seed, m.scores["accuracy"]) for m in done))
+    def accuracies(self, name: str = "accuracy") -> dict[int, float]:
+        """Each seed has one. No attack affects it, so it holds when an attack goes stale.
 
-    @property
-    def accuracy(self) -> float | None:
-        return fmean(self.accuracies.values()) if self.accuracies else None
+        A match that has no balanced accuracy was priced by the plain one.
+        """
+        plain = name.replace("balanced_", "")
+        done = (m for m in self.matches if m.status == "done" and m.seed in self.seeds)
+        found = ((m.seed, m.scores.get(name, m.scores[plain])) for m in done if plain in m.scores)
+        return {} if self.is_stale else dict(sorted(found))
+
+    def accuracy(self, name: str = "accuracy") -> float | None:
+        return fmean(found.values()) if (found := self.accuracies(name)) else None
 
     def cost(self, name: str) -> float | None:
         """Return the cost's mean over the seeds, if every seed has it."""
@@ -156,19 +164,30 @@ class Standing:
         """This is the mean of the score that ranks, under the strongest attack."""
         return fmean(self.result.values(self.track.ranks_by))
 
+    @property
+    def epoch(self) -> int | None:
+        """This is the epoch that leaked most, with the first seed if the attacker chose it."""
+        return epoch_of(self.result.matches[0])
+
     def by_seed(self, score: str) -> list[float]:
-        return list(self.accuracies.values()) if score == "accuracy" else self.result.values(score)
+        is_accuracy = score in ("accuracy", BALANCED)
+        return list(self.accuracies(score).values()) if is_accuracy else self.result.values(score)
 
     @cached_property
     def privacy(self) -> float:
         return fmean(self.result.credited)
 
 
+def epoch_of(match: Match) -> int | None:
+    return match.epoch or match.scores.get("epoch")
+
+
 def gather(track: TrackInfo, roster: Roster, optional: Sequence[str] = ()) -> list[Standing]:
     by_defense: dict[str, list[Match]] = defaultdict(list)
     met: set[Opponent] = set()
-    for match in roster.matches:
-        if match.track == track.name:
+    is_played = any(match.track == track.name for match in roster.matches)
+    for match in roster.matches if is_played else ():
+        if match.track == track.name or match.track in track.includes:
             by_defense[match.defense].append(match)
             met.add((roster.holder(match.attack).version, match.epoch))
     ordered = sorted(met, key=lambda opponent: (roster.label(opponent[0]), opponent[1] or 0))

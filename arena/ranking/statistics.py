@@ -1,15 +1,15 @@
-"""This module gives intervals over seeds, and tests whether two entries differ.
+"""This module gives intervals over seeds and over images.
 
 scipy is slow to import, so it is imported only once there are several seeds.
 """
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean, stdev, variance
+from statistics import NormalDist, fmean, variance
 
 CONFIDENCE = 0.95
 _QUANTILE = (1 + CONFIDENCE) / 2
-_Z = NormalDist().inv_cdf(_QUANTILE)
+Z = NormalDist().inv_cdf(_QUANTILE)
 
 
 def half_width(values: Sequence[float]) -> float | None:
@@ -32,24 +32,6 @@ def spread(values: Sequence[float]) -> tuple[float, float, bool]:
     return half, half, False
 
 
-def seeds_tell_apart(a: Sequence[float], b: Sequence[float]) -> bool:
-    """Apply Welch's test. A single seed borrows the other entry's spread."""
-    if len(set(a)) == len(set(b)) == 1:  # Without any spread, every difference counts.
-        return a[0] != b[0]
-    from scipy.stats import ttest_ind_from_stats
-
-    first, second = ((fmean(x), stdev(x) if len(x) > 1 else 0.0, len(x)) for x in (a, b))
-    test = ttest_ind_from_stats(*first, *second, equal_var=1 in (len(a), len(b)))
-    return bool(test.pvalue < 1 - CONFIDENCE)
-
-
-def shares_tell_apart(a: float, a_count: float, b: float, b_count: float) -> bool:
-    """Test whether two success rates differ by more than their sampling error."""
-    pooled = (a * a_count + b * b_count) / (a_count + b_count)
-    error = math.sqrt(max(0.0, pooled * (1 - pooled)) * (1 / a_count + 1 / b_count))
-    return abs(a - b) > _Z * error
-
-
-def sampling_error(share: float, count: int) -> float:
+def sampling_error(share: float, count: float) -> float:
     """Return half the interval of a share that was measured on this many images."""
-    return _Z * math.sqrt(share * (1 - share) / count)
+    return Z * math.sqrt(share * (1 - share) / count)

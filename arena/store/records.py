@@ -28,14 +28,17 @@ class BoardInfo:
     name: str
     note: str = ""
     accuracy_budget: float
+    compute_budget: float | None = None
     tracks: list[TrackInfo]
     """Every track is described, whether it was played or not."""
     protocol: dict[str, Any] = field(default_factory=dict)
     image_counts: dict[str, int] = field(default_factory=dict)
     test_images: int | None = None
     """How many images measure accuracy. Without it, no sampling error is reckoned."""
+    evenness: float = 1.0
+    """Uneven classes measure balanced accuracy only as well as this share of the images would."""
     majority: float = 0.5
-    """The accuracy of always answering the commonest class."""
+    """What always answering the commonest class scores, in the accuracy that sets the price."""
     epochs: int = 1
     """How many were trained, after `training.min_steps` has had its say."""
     class_names: list[str] = field(default_factory=list)
@@ -173,7 +176,7 @@ class Search:
 
 @dataclass(frozen=True, kw_only=True)
 class Match:
-    """One defense against one attack with one seed, at the end of training or at `epoch`."""
+    """One defense against one attack with one seed, on one track and perhaps at one `epoch`."""
 
     track: str
     defense: str
@@ -184,6 +187,10 @@ class Match:
     status: Literal["pending", "done", "failed"]
     error: str | None = None
     scores: dict[str, Any] = field(default_factory=dict)
+    samples: list[float] = field(default_factory=list)
+    """The ranking score on each of some groups of images, which are the same for every entry."""
+    training: str | None = None
+    """Matches with the same key here met the same trained model."""
     score_versions: dict[str, str] = field(default_factory=dict)
     flags: list[str] = field(default_factory=list)
     guarantee: str | None = None
@@ -198,7 +205,7 @@ class Match:
 
     @cached_property
     def slot(self) -> str:
-        return digest(self.defense, self.attack, self.seed, self.epoch)
+        return digest(self.track, self.defense, self.attack, self.seed, self.epoch)
 
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)

@@ -70,7 +70,7 @@ class Roster:
             if match.defense in self._listed and match.attack in self.entries:
                 attack = self.holder(match.attack).version
                 if (match.track, attack) in met:
-                    shown[match.defense, attack, match.seed, match.epoch] = match
+                    shown[match.track, match.defense, attack, match.seed, match.epoch] = match
         return list(shown.values())
 
     def needed_stages(self) -> set[str]:

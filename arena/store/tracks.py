@@ -1,16 +1,20 @@
 """What a board needs to know of its track, as plain data that is stored with the board."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+RECOVERED = "recovered"
 # What rows of boards and of matches have on every track. No score may take these names.
 ROW_FIELDS = (
     *("defense", "rank", "status", "tied", "pareto", "accuracy", "accuracy_ci", "points_lost"),
     *("attack", "epoch", "seed", "seeds", "budget", "last_gain", "converged", "seconds"),
     *("parameters", "validation_points_lost", "flags", "guarantee", "reason", "error"),
     *("cut", "bytes_sent", "client_macs", "training_seconds", "training_time", "board"),
+    *("balanced_accuracy", "client_alone_accuracy", "client_alone_balanced_accuracy"),
+    "server_macs",
 )
 
 
@@ -39,6 +43,13 @@ class Column:
     def privacy(self, value: float) -> float:
         """The value, signed so that higher is more private."""
         return -value if self.private == "lower" else value
+
+    def text(self, value: float) -> str:
+        """A share is written in per cent, without the sign. A small score keeps two digits."""
+        if self.digits is None:
+            return f"{100 * value:.1f}"
+        needed = 1 - math.floor(math.log10(abs(value))) if 1e-8 < abs(value) < 0.1 else 0
+        return f"{value:.{max(self.digits, needed)}f}"
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,8 @@ class Gallery:
 class TrackInfo:
     name: str
     title: str
+    question: str = ""
+    """Tables that set tracks side by side call it so, as in "in use"."""
     about: str = ""
     """Its threat model, in two plain sentences."""
     columns: Sequence[Column]
@@ -86,13 +99,17 @@ class TrackInfo:
     axis: str
     """How plots name the score that ranks."""
     controls: Sequence[str] = ()
-    """An attack must beat all of these to have shown anything. The first is the weakest."""
+    """An attack must beat all of these to have shown anything. The best is the guess."""
     trials: str | None = None
     """If the ranking score is a share of successes, the score that counts the tries."""
+    includes: Sequence[str] = ()
+    """Its attacker could do all that these tracks' attackers do, so their matches count too."""
     beside: Sequence[str] = ()
     """The scores that MLflow's narrow table shows beside the ranking one."""
     flags: dict[str, str] = field(default_factory=dict)
     """What the track's own flags mean."""
+    doubts: Sequence[str] = ()
+    """A row with one of these flags cannot be judged, and is `unmeasured`."""
     last_resorts: Sequence[str] = ()
     """An attack with one of these flags is named as the strongest only if it is the only one."""
     notes: Sequence[Note] = ()

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 
 from arena.api.attack import Attack
-from arena.api.defense import Defense, overrides, shapes_training, training_parts
+from arena.api.defense import Defense, training_parts
+from arena.api.images import Images
 from arena.api.model import SplitModel, evaluating
 from arena.api.servers import ServerView, Turn
 from arena.engine.stages.graph import Graph, ResolvedProtocol
@@ -21,9 +21,11 @@ from arena.plugins.entrants import Entrant
 from arena.scoring.answers import checked_images, still_improving
 from arena.seeding import stream, stream_seed
 from arena.store.tracks import Note, TrackInfo
-from arena.tracks.activations.stages import Attacked, Guess, Reconstruct, Reconstructions
-from arena.tracks.activations.track_info import FLAGS, describe, scores_of
-from arena.tracks.track import Track, require_no_preparation
+from arena.tracks.activations.stages import Attacked, Reconstruct, Reconstructions
+from arena.tracks.activations.track import guesses
+from arena.tracks.activations.track_info import describe
+from arena.tracks.secrets import Secrets
+from arena.tracks.track import Track, comes_late, require_no_preparation
 from arena.training.deployment import Sender, in_batches
 from arena.training.federated import Federation
 from arena.training.recipe import defense_context
@@ -38,7 +40,7 @@ class AttackingServer(Server):
     ) -> None:
         super().__init__(federation.server.model, federation.server.precision)
         self.attack, self.seed = attack, train.seed
-        self.spare, senders = _spare(train, federation, inputs)
+        self.spare, senders, self.secrets = _spare(train, federation, inputs)
         self.clone = Sender(self.spare.client.requires_grad_(), senders)
 
     def view(self, common: ServerView) -> ServerView:
@@ -46,6 +48,8 @@ class AttackingServer(Server):
 
     @contextmanager
     def attacking(self, turn: Turn) -> Iterator[Turn]:
+        if turn.client == 0:
+            self.secrets.learn()
         with stream(self.seed, "attacker", turn.client, turn.progress):
             yield replace(turn, z=turn.z.detach().clone(), y=turn.y.clone())
 
@@ -65,8 +69,11 @@ class ServerAttack(Reconstruct):
     def training(self, inputs: StageInputs) -> Train:
         return self.release.train
 
+    def victims(self, inputs: StageInputs) -> Images:
+        return inputs.splits["private"][: self.release.victim_count].to(inputs.ctx.device)
+
     def run(self, inputs: StageInputs) -> tuple[Attacked, Reconstructions]:
-        train, victims = self.training(inputs), self.release.victims(inputs)
+        train, victims = self.training(inputs), self.victims(inputs)
         auxiliary, attack = inputs.images("auxiliary"), copy.deepcopy(self.attack)
         inputs.ctx.precision = self.release.train.precision_used(inputs)
         with stream(self.seed, train.name):
@@ -87,6 +94,7 @@ class ServerAttack(Reconstruct):
             train.play(federation, inputs)
         with torch.no_grad(), evaluating(model):
             sent = in_batches(lambda x: hooks.release(model.client(x), x, True), victims.floats())
+        attacker.secrets.learn()
         view = attacker.view(replace(common, activations=sent, labels=victims.labels.clone()))
         images = checked_images(attack.run(view, inputs.ctx), tuple(victims.pixels.shape), attack)
         flags = ["unconverged"] * still_improving(inputs.ctx.curves.get("objective", []))
@@ -98,7 +106,7 @@ class ServerAttack(Reconstruct):
 
 def _spare(
     train: Train, federation: Federation, inputs: StageInputs
-) -> tuple[SplitModel, list[Defense]]:
+) -> tuple[SplitModel, list[Defense], Secrets]:
     """Rebuild the model and the defense with their fixed secrets, but with other weights."""
     data, classes, device = inputs.images("auxiliary"), inputs.splits.classes(), inputs.ctx.device
     parts = training_parts(train.phase.defense)
@@ -107,14 +115,13 @@ def _spare(
     weights = dict(other.build(parts, data, classes, device)[0].named_parameters())
     model.load_state_dict(weights, strict=False)
     fit_normalisation(model, data)
-    senders = []
-    for own, victims in zip(hooks.parts, federation.clients[0].hooks.parts, strict=True):
-        if own.in_training and overrides(own, "release"):
-            own.setup(defense_context(model, data, classes, device))
-            keys = {name: key for name, key in vars(victims).items() if isinstance(key, Tensor)}
-            vars(own).update({name: key.detach().clone() for name, key in keys.items()})
-            senders.append(own)
-    return model, senders
+    senders = [part for part in hooks.having("release") if part.in_training]
+    for part in senders:
+        part.setup(defense_context(model, data, classes, device))
+    victim = federation.clients[0]
+    secrets = Secrets(victim.model, victim.hooks, model, hooks, device)
+    secrets.learn()
+    return model, senders, secrets
 
 
 class ServerTrack(Track):
@@ -127,7 +134,9 @@ class ServerTrack(Track):
         track_info = describe(self.name, resolved.scores, resolved.protocol.activations.rank_by, 0)
         budget = Note("These attacks get no doublings, so any entry may leak more than shown.")
         notes = [*track_info.notes[:-1], budget]
-        return replace(track_info, title=self.title, about=self.about, notes=notes, flags=FLAGS)
+        return replace(
+            track_info, title=self.title, about=self.about, notes=notes, question=self.name
+        )
 
     def check(self, resolved: ResolvedProtocol, attacks: Sequence[Entrant[Attack]]) -> None:
         for attack in attacks:
@@ -139,14 +148,12 @@ class ServerTrack(Track):
             )
 
     def bypasses(self, part: Defense) -> bool:
-        comes_late = overrides(part, "release") and not part.in_training
-        return comes_late and not (shapes_training(part) or overrides(part, "plan"))
+        return comes_late(part)
 
     def attempt(
         self, graph: Graph, kind: type[ServerAttack], attack: Entrant[Attack]
     ) -> dict[str, Any]:
         """Return the fields of the stage that scores the attack, without any bypassed part."""
-        section, scores = graph.resolved.protocol.activations, scores_of(graph.resolved.scores)
         acting = graph.keeping(lambda part: not self.bypasses(part))
         return {
             "attempt": graph.add(
@@ -157,8 +164,6 @@ class ServerTrack(Track):
                 view=self.views[0],
                 held_out=0,
             ),
-            "controls": graph.add(
-                Guess, "score the guesses", 0, scores=scores, victim_count=section.images
-            ),
-            "ranks_by": section.rank_by,
+            "controls": guesses(graph, "private"),
+            "ranks_by": graph.resolved.protocol.activations.rank_by,
         }

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from arena.api.attack import Attack
-from arena.api.defense import Defense, is_detector
+from arena.api.defense import Defense, is_detector, overrides, shapes_training
+from arena.engine.protocol.schema import Protocol
 from arena.engine.stages.graph import Graph, PlannedMatch, ResolvedProtocol
 from arena.engine.stages.stage import Stage
 from arena.errors import require
@@ -26,6 +27,13 @@ class Track:
     name: ClassVar[str]
     views: ClassVar[Sequence[type]]
     """An attack whose `run` takes one of these plays here."""
+    default_attack: ClassVar[str | None] = None
+    """It plays if another track requires this one, and none of its attacks is listed."""
+    requires: ClassVar[Sequence["type[Track]"]] = ()
+    """These tracks are played whenever this one is."""
+
+    def is_played(self, protocol: Protocol) -> bool:
+        return True
 
     def track_info(self, resolved: ResolvedProtocol) -> TrackInfo:
         """Its scores, controls, flags and pictures, for the boards."""
@@ -51,6 +59,12 @@ class Track:
     def tuning_trial(self, graph: Graph) -> Stage[TrialScores, Any]:
         """The stage by which a search judges a setting. Only the catalogue's guide needs it."""
         raise NotImplementedError
+
+
+def comes_late(part: Defense) -> bool:
+    """Tell whether this part of a defense does nothing until training has ended."""
+    acts_early = shapes_training(part) or overrides(part, "plan")
+    return overrides(part, "release") and not acts_early
 
 
 def require_public_images(resolved: ResolvedProtocol, attack: Entrant[Attack]) -> None:

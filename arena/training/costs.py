@@ -5,11 +5,12 @@ from contextlib import contextmanager
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from torch.utils.module_tracker import ModuleTracker
 
+from arena.api.model import SplitModel
 from arena.errors import StageError, location
 from arena.training.deployment import Sender
 
@@ -44,6 +45,11 @@ def client_macs(send: Sender, images: Tensor) -> int:
     with _unfused_attention(), counter:
         send.message(images)
     return round(int(counter.get_total_flops()) / 2 / len(images))
+
+
+def server_macs(model: SplitModel, activations: Tensor) -> int:
+    layers = nn.Sequential(model.server, model.neck, model.classifier)
+    return client_macs(Sender(layers, []), activations)
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,12 +31,24 @@ def in_batches(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return torch.cat([function(part) for part in x.split(batch_size(x))])
 
 
+class Accuracy(NamedTuple):
+    plain: float
+    balanced: float
+    """Every class weighs the same in it, so naming only the commonest one scores badly."""
+
+
 @torch.no_grad()
-def accuracy(predict: Callable[[Tensor], Tensor], data: Images) -> float:
+def accuracies(predict: Callable[[Tensor], Tensor], data: Images) -> Accuracy:
     logits = torch.cat([predict(x) for x, _ in data.batches(batch_size(data.pixels))])
     if not logits.isfinite().all():
         raise Diverged("The model's outputs are not finite: training diverged")
-    return (logits.argmax(1) == data.labels).double().mean().item()
+    right, labels = (logits.argmax(1) == data.labels).cpu().double(), data.labels.cpu()
+    recalls = labels.bincount(right) / labels.bincount()
+    return Accuracy(right.mean().item(), recalls.nanmean().item())
+
+
+def accuracy(predict: Callable[[Tensor], Tensor], data: Images) -> float:
+    return accuracies(predict, data).plain
 
 
 def label_oracle(predict: Callable[[Tensor], Tensor], budget: int) -> Callable[[Tensor], Tensor]:
@@ -132,7 +144,9 @@ class Trained:
     private_state: list[Any] = field(repr=False)
     """Captured state of each part that shaped training and has a `release`."""
 
-    def deploy(self, data: Images, fresh: bool, as_in_training: bool = False) -> Deployed:
+    def deploy(
+        self, data: Images, fresh: bool, as_in_training: bool = False, fit: bool = True
+    ) -> Deployed:
         """Ready the defense on `data`. A `fresh` copy inherits nothing from the victim's."""
         model, hooks = self.blueprint.build(self.parts, data, self.classes, data.pixels.device)
         model.load_state_dict(self.weights)
@@ -143,12 +157,16 @@ class Trained:
         ]
         if as_in_training:
             equipment = [(part, state) for part, state in equipment if part.in_training]
-        return equip(model, equipment, data, self.classes)
+        return equip(model, equipment, data, self.classes, fit)
 
 
 @torch.enable_grad()
 def equip(
-    model: SplitModel, equipment: Sequence[tuple[Defense, Any]], data: Images, classes: int
+    model: SplitModel,
+    equipment: Sequence[tuple[Defense, Any]],
+    data: Images,
+    classes: int,
+    fit: bool = True,
 ) -> Deployed:
     """Freeze the model and put defenses behind its cut, each with the state it was trained to."""
     device = data.pixels.device
@@ -161,7 +179,8 @@ def equip(
             restore(vars(part), state, device, type(part).__name__)
         elif overrides(part, "update"):
             _rehearse(part, send if part.in_training else earlier, data)
-        part.fit(earlier, data)
+        if fit:
+            part.fit(earlier, data)
     return Deployed(send, model, classes)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -109,7 +108,7 @@ class Federation:
     def _log(self, name: str, value: Tensor | float) -> None:
         self.logged[name].append(value.detach() if isinstance(value, Tensor) else value)
 
-    def epochs(self, **also_keep: Any) -> Iterator[int]:
+    def epochs(self) -> Iterator[int]:
         """Train, and yield the number of each epoch (from 1) once the clients are averaged."""
         state = [[c.model.client, c.optimizer, c.hooks.private_state()] for c in self.clients]
         loop = self.ctx.repeat(
@@ -118,7 +117,6 @@ class Federation:
             optimizer=self.server_optimizer,
             clients=state,
             server=self.server.state(),
-            **also_keep,
         )
         with closing(loop):  # type: ignore[type-var]
             for epoch in loop:

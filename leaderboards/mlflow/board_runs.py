@@ -12,12 +12,14 @@ from arena.leaderboards.mlflow import saved_views
 from arena.leaderboards.mlflow.match_runs import MatchRuns, magnified
 from arena.leaderboards.mlflow.tracking import mlflow_key
 from arena.leaderboards.pages.report import REPORT, Report
-from arena.leaderboards.tables import explaining, wording
+from arena.leaderboards.tables import wording
+from arena.leaderboards.tables.finding import finding
 from arena.leaderboards.tables.formats import markdown_text
 from arena.ranking.boards import Board
 from arena.ranking.standings import Standing
 from arena.store.folder import PRIVATE_PICTURES
 from arena.store.records import UNDEFENDED
+from arena.store.tracks import RECOVERED
 
 _VIEW = "board"
 _DIGITS, _LISTED, _DESCRIPTION = 4, 20, 5000
@@ -28,10 +30,23 @@ _RELOADING = (
 )
 
 
-def _metrics(standing: Standing) -> dict[str, float]:
+def _answers(boards: Sequence[Board]) -> dict[str, dict[str, float]]:
+    """Name each track's `recovered` after its question, and give it for every defense."""
+    return {
+        mlflow_key(f"{RECOVERED} {board.track.question}"): {
+            standing.name: standing.row[RECOVERED] for standing in board.ranked
+        }
+        for board in boards
+        if RECOVERED in board.track.by_name
+    }
+
+
+def _metrics(standing: Standing, answers: dict[str, dict[str, float]]) -> dict[str, float]:
+    values = standing.row | magnified(standing.row, standing.track)
+    values |= {name: own.get(standing.name) for name, own in answers.items()}
     return {
         mlflow_key(name): float(f"{value:.{_DIGITS}g}" if isinstance(value, float) else value)
-        for name, value in (standing.row | magnified(standing.row, standing.track)).items()
+        for name, value in values.items()
         if isinstance(value, int | float) and not isinstance(value, bool)
     }
 
@@ -49,8 +64,8 @@ def _age(standing: Standing) -> int:
 
 
 class BoardRuns:
-    def __init__(self, board: Board, matches: MatchRuns) -> None:
-        self.board, self.matches = board, matches
+    def __init__(self, board: Board, matches: MatchRuns, tracks: Sequence[Board]) -> None:
+        self.board, self.matches, self.answers = board, matches, _answers(tracks)
         self.tracking, self.client = matches.tracking, matches.client
         info, track = board.info, board.track.name
         name = f"{info.name} {track} board ({info.id})"
@@ -64,7 +79,10 @@ class BoardRuns:
 
     def sync(self, report: Report, tracks: Sequence["BoardRuns"]) -> None:
         standings, created = self.board.standings, self.experiment.creation_time
-        wanted = {s.entry.version: (s.name, set(_metrics(s)), created - _age(s)) for s in standings}
+        wanted = {
+            s.entry.version: (s.name, set(_metrics(s, self.answers)), created - _age(s))
+            for s in standings
+        }
         runs: dict[str, Any] = {}
         for run in sorted(self.tracking.runs(self.experiment), key=lambda run: run.info.run_id):
             if version := run.data.tags.get("arena.row"):
@@ -100,16 +118,17 @@ class BoardRuns:
             "notes": ", ".join([*["tied"] * row["tied"], *wording.remarks(row), seeds])
             + (f": {row['reason'][:300]}" if row["reason"] else ""),
         }
-        stamp = digest(row, tags, self.matches.pictures_allowed)
+        metrics = _metrics(standing, self.answers)
+        stamp = digest(row, metrics, tags, self.matches.pictures_allowed)
         is_written = run.data.tags.get("arena.stamp") == stamp and run.info.status == "FINISHED"
         if is_written and not self.matches.pictures_lost:
             return
         # Of two values the later timestamp wins, and a colleague's clock may be ahead.
         now = max(int(time.time() * 1000), int(run.data.tags.get("arena.written", 0)) + 1)
-        points = [(name, value, 0) for name, value in _metrics(standing).items()]
+        points = [(name, value, 0) for name, value in metrics.items()]
         tags["arena.written"] = str(now)
         self.tracking.write(run, tags, standing.entry.texts, points, now)
-        if row["rank"]:
+        if standing.is_scored:
             self.matches.log_picture(run, standing.result.matches[0])
         self.client.set_tag(run_id, "arena.stamp", stamp)
         trained = round(1000 * (row["training_seconds"] or 0))
@@ -158,11 +177,11 @@ class BoardRuns:
 
     def _describe(self, report_link: str, tracks: Sequence["BoardRuns"]) -> None:
         board, track = self.board, self.board.track
-        widths = saved_views.metric_columns(["rank", "accuracy", track.ranks_by])
+        widths = saved_views.metric_columns(["rank", "accuracy", track.ranks_by, *self.answers])
         widths |= {"tags.`notes`": 260, "tags.`attack`": 120}
         widths |= saved_views.metric_columns(track.beside)
         saved_views.save(self.tracking, self.experiment, _VIEW, "Ranked board", widths)
-        headline = markdown_text(f"{board.info.note} {explaining.finding(board)}".strip())
+        headline = markdown_text(f"{board.info.note} {finding(board)}".strip())
         links = [f"[Ranked view]({self.link})", report_link]
         links.append(f"[All matches]({self._match_view('all', 'all')})")
         links += [f"[{t.board.track.name} track]({t.link})" for t in tracks if t is not self]

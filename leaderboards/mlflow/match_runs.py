@@ -124,7 +124,7 @@ class MatchRuns:
         if match.status == "pending" or (old and _precedence(old) > _precedence(match)):
             return
         defense, attack = roster.label(match.defense), roster.label(match.attack)
-        name = f"{defense} vs {attack_name(attack, match.epoch)}, seed {match.seed}"
+        name = f"{defense} vs {attack_name(attack, match.epoch)}, {match.track}, seed {match.seed}"
         tags = _record_tags(match, roster) | {
             "mlflow.runName": name[:250],
             "defense_version": match.defense,

@@ -13,7 +13,7 @@ from arena.leaderboards.pages import drawing
 from arena.leaderboards.pages.drawing import CONTROL_STYLE, GREY, MAX_LEGEND, Legend
 from arena.notices import examples
 from arena.ranking.boards import Board
-from arena.ranking.standings import Standing
+from arena.ranking.standings import BALANCED, Standing
 from arena.store.records import UNDEFENDED, Search
 
 
@@ -21,7 +21,7 @@ def _trade_off(board: Board, axes: Axes) -> Legend:
     families: dict[str, list[Standing]] = defaultdict(list)
     for standing in board.ranked:
         families[standing.entry.family].append(standing)
-    legend, styles, keys = Legend(), drawing.styles(), (board.track.ranks_by, "accuracy")
+    legend, styles, keys = Legend(), drawing.styles(), (board.track.ranks_by, BALANCED)
     for family, members in families.items():
         members.sort(key=lambda standing: standing.score)
         style = CONTROL_STYLE if family == UNDEFENDED else next(styles)
@@ -32,16 +32,19 @@ def _trade_off(board: Board, axes: Axes) -> Legend:
         ranks = examples(sorted({standing.row["rank"] for standing in members}), 4)
         legend.append((line, f"{ranks}: {family if len(x) > 1 else members[0].name}"))
     legend = drawing.shortened(legend, len(legend), "more; see the table")
-    if front := sorted((s.score, s.accuracy) for s in board.ranked if s.row["pareto"]):
+    if front := sorted((s.score, s.row[BALANCED]) for s in board.ranked if s.row["pareto"]):
         (ring,) = axes.plot(*zip(*front, strict=True), "o:", ms=16, mfc="none", color=GREY, lw=1)
         legend.append((ring, "Pareto front"))
     row = board.rows[0]
-    floor = row["accuracy"] + (row["points_lost"] - board.info.accuracy_budget) / 100
+    floor = row[BALANCED] + (row["points_lost"] - board.info.accuracy_budget) / 100
     if floor > 0:
         legend.append((axes.axhline(floor, color=GREY, linestyle="--", lw=1), "accuracy budget"))
+    if board.client_alone is not None:
+        line = axes.axhline(board.client_alone, color=GREY, linestyle=":", lw=1.5)
+        legend.append((line, "the client alone"))
     legend += _guess(board, axes.axvline)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set_ylabel("Task accuracy")
+    axes.set_ylabel("Balanced accuracy" if board.is_uneven else "Task accuracy")
     axes.set_xlabel(f"{board.track.axis} (more private →)")
     axes.margins(y=0.14)
     if board.track.ranking.digits is None:
@@ -50,7 +53,7 @@ def _trade_off(board: Board, axes: Axes) -> Legend:
     elif all(standing.score > 0 for standing in board.ranked):
         drawing.logarithmic(axes.xaxis)
     axes.xaxis.set_inverted(board.track.ranking.private == "lower")
-    _number_points(axes, [(s.score, s.row["accuracy"], s.row["rank"]) for s in board.ranked])
+    _number_points(axes, [(s.score, s.row[BALANCED], s.row["rank"]) for s in board.ranked])
     return legend
 
 
@@ -72,9 +75,9 @@ def _number_points(axes: Axes, points: list[tuple[float, float, int]]) -> None:
 
 
 def _guess(board: Board, draw_line: Callable[..., Line2D]) -> Legend:
-    row = board.rows[0]
-    values = [row[control] for control in board.track.controls[:1] if row[control] is not None]
-    return [(draw_line(value, color=GREY, ls="-.", lw=1), "no information") for value in values]
+    if board.guess is None:
+        return []
+    return [(draw_line(board.guess, color=GREY, ls="-.", lw=1), "the best guess")]
 
 
 def _by_epoch(board: Board, axes: Axes) -> Legend:

@@ -53,7 +53,7 @@ class Report:
     def edition(self) -> str:
         """This hash changes whenever the report's content does."""
         standings = [standing for board in self.boards for standing in board.standings]
-        matches = [sorted(match.slot for match in (*s.matches, *s.unused)) for s in standings]
+        matches = [sorted(match.slot for match in s.matches) for s in standings]
         infos = [asdict(replace(board.info, played=0)) for board in self.boards]
         return digest(__version__, infos, matches, [[b.rows, b.match_rows()] for b in self.boards])
 

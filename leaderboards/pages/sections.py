@@ -7,6 +7,7 @@ from typing import Any
 from arena.leaderboards.pages.galleries import MAX_PICTURED, PictureSource, as_pdf, galleries
 from arena.leaderboards.pages.render import Page, data_uri
 from arena.leaderboards.tables import explaining, wording
+from arena.leaderboards.tables.finding import finding
 from arena.leaderboards.tables.formats import as_csv, as_latex
 from arena.leaderboards.tables.listing import COSTS, Listing
 from arena.notices import without_paths
@@ -27,7 +28,7 @@ def board_section(page: Page, listing: Listing, pictures: PictureSource) -> dict
     costs = [name for name in COSTS if any(row[name] is not None for row in board.rows)]
     return {
         "board": board,
-        "finding": explaining.finding(board),
+        "finding": finding(board),
         "table": table,
         "glossary": list(explaining.glossary(board, table)),
         "links": links,
@@ -35,7 +36,7 @@ def board_section(page: Page, listing: Listing, pictures: PictureSource) -> dict
         "plots": {name: _inline(plot) for name, plot in drawn.items()},
         "matrix": _matrix(board),
         "galleries": [(one, [(f, page.picture(png)) for f, png in own]) for one, own in filled],
-        "unpictured": max(0, len(board.ranked) - MAX_PICTURED),
+        "unpictured": max(0, len(board.undefended_first) - MAX_PICTURED),
     }
 
 
@@ -75,7 +76,7 @@ def _leak(results: AttackResults) -> float:
     score = results.mean(track.ranks_by) or 0.0
     if track.ranking.digits is None:
         return score if track.ranking.private == "lower" else 1 - score
-    guess = results.mean(track.controls[0]) if track.controls else None
+    guess = results.guess
     if guess is None or min(score, guess) < 0 or max(score, guess) == 0:
         return 0
     leaks = results.privacy < track.ranking.privacy(guess)

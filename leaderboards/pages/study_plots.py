@@ -58,11 +58,10 @@ def _draw(
         axes.plot(list(over), list(over.values()), linestyle="", mfc="white", **style)
     if any(standing.row["status"] == "over_budget" for _, standing in ranked):
         hollow = Line2D([], [], color=GREY, marker="o", mfc="white", linestyle="")
-        legend.append((hollow, "over the accuracy budget"))
-    guesses = {x: boards[x].rows[0][control] for x, _ in ranked for control in track.controls[:1]}
-    if guesses and None not in guesses.values():
+        legend.append((hollow, "over budget"))
+    if guesses := {x: guess for x, _ in ranked if (guess := boards[x].guess) is not None}:
         (line,) = axes.plot(list(guesses), list(guesses.values()), color=GREY, ls="-.", lw=1)
-        legend.append((line, "no information"))
+        legend.append((line, "the best guess"))
     axes.set_xticks(range(len(values)), [without_paths(spelt(value))[-24:] for value in values])
     axes.set(xlabel=key, ylabel=track.axis)
     if track.ranking.digits is None:

@@ -154,9 +154,11 @@ class ReferenceBoard:
             # Otherwise a processor's rounding could rank a useless defense above none.
             if run.as_undefended and (twin := found.get(replace(match, defense=plain).slot)):
                 undefended, record, run = twin
-                match = replace(match, scores=match.scores | leakage_of(undefended))
+                leakage = match.scores | leakage_of(undefended)
+                match = replace(match, scores=leakage, samples=undefended.samples)
             # The price stays that of the defense's own record, whichever machine attacked it.
-            scores = match.scores | {"accuracy": home.scores["accuracy"]}
+            price = home.scores.keys() & {"accuracy", "balanced_accuracy"}
+            scores = match.scores | {name: home.scores[name] for name in price}
             results[slot] = replace(match, scores=scores, search=home.search), record, run
         return results
 

@@ -41,7 +41,7 @@ def table_of(reference: ReferenceBoard, board: Board, columns: Sequence[str] = (
     table.headings.insert(place, "Attack by")
     table.numeric.insert(place, False)
     for standing, cells in zip(board.standings, table.cells, strict=True):
-        cells.insert(place, _attack_by(reference, standing) if standing.row["rank"] else "")
+        cells.insert(place, _attack_by(reference, standing) if standing.is_scored else "")
     return table
 
 

@@ -98,7 +98,7 @@ class Submission:
             margin = tolerance.get(run.track, 0) * max(abs(old.score), abs(new.score))
             for column, was, now, allowed in (
                 (new.track.ranking, old.score, new.score, margin),
-                (ACCURACY, old.accuracy or 0, new.accuracy or 0, points / 100),
+                (ACCURACY, old.accuracy() or 0, new.accuracy() or 0, points / 100),
             ):
                 if abs(now - was) > allowed + 1e-9:
                     yield (

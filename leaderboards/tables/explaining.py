@@ -1,4 +1,4 @@
-"""This module says what a board found, what its words mean, and how to play it again."""
+"""This module says what a board's words mean, and how to play it again."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -8,63 +8,22 @@ from arena.leaderboards.tables import wording
 from arena.notices import examples, without_paths
 from arena.ranking.boards import Board
 from arena.ranking.commands import FROM_PYTHON, run_command
-from arena.ranking.standings import Row
 from arena.store.records import UNDEFENDED, Entry
 
 _TERMS = {
     UNDEFENDED: "The model with no defense, which every board has for comparison.",
     "Accuracy": "The share of test images that the defended model classifies rightly.",
-    "Rank": "By privacy, among the entries within the accuracy budget. A tie (=) concerns the "
-    "privacy score alone.",
+    "Rank": "One plus the number of entries that are surely more private, among those within the "
+    "budgets. A shared rank (=) concerns the privacy score alone.",
+    "Balanced accuracy": "The mean of the classes' accuracies. It sets a defense's price.",
     "Attack": "The strongest one, whose scores the row shows.",
     "Pareto": "No other entry is at least as accurate and as private, and better in one of them.",
-    "over budget": "It loses more accuracy than the budget allows, so it ranks after the others.",
+    "over budget": "It costs more accuracy, or more of the client's arithmetic, than the budgets "
+    "allow, so it ranks after the others.",
+    "unmeasured": "Its attacks or its judge cannot show how private it is, so it has no rank.",
     "Controls": "Guesses made without anything from the defended model. An attack that does no "
     "better has shown nothing.",
 }
-
-
-def finding(board: Board) -> str:
-    """Say whether any of the board's defenses protects anything."""
-    rows = [row for row in board.rows if row["rank"]]
-    tried = [row for row in rows if row["defense"] != UNDEFENDED]
-    within = [row for row in tried if row["status"] == "ranked"]
-    if not rows:
-        return "No entry is complete yet, so this board shows nothing."
-    if all("uninformative" in row["flags"] for row in rows):
-        return "This board shows nothing: its attacks are no better than a guess, even undefended."
-    if not within:
-        budget = f"{board.info.accuracy_budget:g} points of accuracy"
-        none = f"Every defense loses over {budget}." if tried else "No defense has played yet."
-        return f"{none} {_beside_controls(board, None)}".strip()
-    if held := [row["defense"] for row in within if "unbroken" in row["flags"]]:
-        opening = (
-            f"Against {examples(held)}, no attack did better than a guess, which does not show "
-            "that none can."
-        )
-    elif any("uninformative" in row["flags"] for row in within):
-        opening = "Some of these scores come from attacks that are too weak to show anything."
-    else:
-        opening = (
-            "No defense here stops the leak at an acceptable price: against each one within the "
-            "accuracy budget, an attack does better than a guess."
-        )
-    return f"{opening} {_beside_controls(board, within[0])}"
-
-
-def _beside_controls(board: Board, best: Row | None) -> str:
-    score, parts = board.track.ranking, []
-    if best:
-        parts.append(f"{wording.number(score, best[score.name])} for the best, {best['defense']}")
-    for row in board.rows:
-        if row["defense"] == UNDEFENDED and row["rank"]:
-            parts.append(f"{wording.number(score, row[score.name])} with no defense")
-            guesses = [row[name] for name in board.track.controls if row[name] is not None]
-            if guesses:
-                parts.append(
-                    f"{wording.number(score, min(guesses, key=score.privacy))} for a guess"
-                )
-    return f"{score.heading} ({score.private} is more private) is {'; '.join(parts)}." * bool(parts)
 
 
 def glossary(board: Board, table: wording.Table) -> Iterator[tuple[str, str]]:

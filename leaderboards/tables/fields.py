@@ -26,6 +26,7 @@ _NUMBERS = {
     "budget": ("Budget", "{:,.10g}"),
     "last_gain": ("Last gain", "{:.1%}"),
     "seed": ("Seed", ""),
+    "seeds": ("Seeds", ""),
     "seconds": ("Seconds", "{:.1f}"),
 }
 """Each has a heading and a format."""
@@ -63,7 +64,9 @@ def text(name: str, score: Column | None, row: Row, standing: Standing) -> str:
     if score and row.get(f"{name}_ci") is not None:
         return wording.over_seeds(score, standing.by_seed(name))
     if score:
-        is_known = row["status"] == "done" if "seed" in row else row["rank"] or name == "accuracy"
+        is_known = (
+            row["status"] == "done" if "seed" in row else value is not None or standing.is_scored
+        )
         return wording.number(score, value) if is_known else ""
     if name == "rank":
         return f"{'=' * row['tied']}{value or '–'}"

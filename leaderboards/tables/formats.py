@@ -6,6 +6,7 @@ import json
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from rich import box
@@ -51,6 +52,8 @@ def print_table(table: Table) -> None:
     for cells in table.cells:
         grid.add_row(*(Text(one_line(cell)) for cell in cells))
     console.print(Text(one_line(table.title), "bold"))
+    if table.finding:
+        console.print(Text(one_line(" ".join(table.finding))), soft_wrap=True)
     for warning in table.warnings:
         console.print(Text(f"Warning: {one_line(warning)}", "yellow"), soft_wrap=True)
     console.print(grid)
@@ -125,8 +128,14 @@ def as_latex(table: Table) -> str:
 def write(form: str, tables: Sequence[Table], rows: Sequence[dict[str, Any]]) -> None:
     """Print the rows if the format is json or csv, and otherwise the tables."""
     if form == "table":
-        for table in tables:
-            print_table(table)
+        said: set[str] = set()
+        for table in tables:  # Tracks share most of their notes, and once is enough.
+            remarks = {name: getattr(table, name) for name in ("finding", "warnings", "notes")}
+            new: dict[str, Any] = {
+                k: [t for t in own if t not in said] for k, own in remarks.items()
+            }
+            print_table(replace(table, **new))
+            said.update(*remarks.values())
     elif form in ("json", "csv"):
         sys.stdout.buffer.write((as_json if form == "json" else as_csv)(rows).encode())
     else:

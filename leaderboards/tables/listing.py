@@ -6,10 +6,11 @@ from functools import cached_property
 
 from arena.errors import unknown
 from arena.leaderboards.tables import fields, wording
+from arena.leaderboards.tables.finding import sentences
 from arena.ranking.boards import Board
 from arena.ranking.rows import match_rows
 from arena.ranking.selection import by_track, passes
-from arena.ranking.standings import Row, Standing
+from arena.ranking.standings import BALANCED, Row, Standing
 from arena.ranking.studies import described, differences, in_order
 from arena.store.records import Entry
 from arena.store.tracks import Column
@@ -66,7 +67,7 @@ class Listing:
     @cached_property
     def _scores(self) -> dict[str, Column]:
         scores = {column.name: column for board in self.boards for column in board.track.columns}
-        return scores | {"accuracy": wording.ACCURACY}
+        return scores | wording.ACCURACIES
 
     @cached_property
     def _fields(self) -> dict[str, str]:
@@ -94,6 +95,7 @@ class Listing:
     def table(self) -> wording.Table:
         names, scores = self._named(self.columns or self._usual_columns()).values(), self._scores
         titles = dict.fromkeys(board.info.name for board in self.boards)
+        is_whole = len(self.boards) == 1 and not (self.matches or self.filtered)
         return wording.Table(
             title=f"{', '.join(titles)}: {self.boards[0].track.title.lower()}",
             headings=[fields.heading(name, scores.get(name)) for name in names],
@@ -106,6 +108,7 @@ class Listing:
                 [board.info.note] if self.matches else wording.notes(board) for board in self.boards
             ),
             warnings=self._merged(map(wording.warnings, self.boards)),
+            finding=sentences(self.boards[0]) if is_whole else [],
         )
 
     def _merged(self, remarks: Iterable[Sequence[str]]) -> list[str]:
@@ -134,6 +137,8 @@ class Listing:
         defense = ["family", *(f"parameters.{k}" for k in switches)] if switches else ["defense"]
         if not self.matches:
             defense += ["chosen"] * any(row["chosen"] for row in self._values)
+            scores = [*[BALANCED] * any(board.is_uneven for board in self.boards), *scores]
+            effort += ["seeds"] * (len({row["seeds"] for row in self._values if row["rank"]}) > 1)
             return [*place, "rank", *defense, "accuracy", *scores, "attack", *effort, "notes"]
         switches = _switches(attack for _, _, attack in self._lines if attack)
         attack = ["attack_family", *(f"attack.{key}" for key in switches)]

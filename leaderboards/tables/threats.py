@@ -6,6 +6,7 @@ from arena.leaderboards.tables import wording
 from arena.ranking.boards import Board, boards_of
 from arena.ranking.standings import Row
 from arena.store.output import StoredBoard
+from arena.store.tracks import RECOVERED
 
 
 def threat_boards(played: StoredBoard) -> list[Board]:
@@ -17,10 +18,12 @@ def threat_boards(played: StoredBoard) -> list[Board]:
 
 
 def _cell(board: Board, row: Row | None) -> str:
-    if row is None or not row["rank"]:
+    if row is None or row["attack"] is None:
         return "not played" if row is None else str(row["status"])
-    marks = ["over budget"] * (row["status"] == "over_budget")
-    marks += [flag for flag in ("bypassed", "unbroken", "uninformative") if flag in row["flags"]]
+    recovered = board.track.by_name.get(RECOVERED)
+    marks = [f"{wording.number(recovered, row[RECOVERED])} recovered"] if recovered else []
+    marks += [row["status"].replace("_", " ")] * (row["status"] != "ranked")
+    marks += [flag for flag in ("bypassed", "unbroken") if flag in row["flags"]]
     pooled = (column for column in board.track.columns if column.pooled and row[column.name])
     marks += [
         f"{c.heading.lower()} {wording.number(c, row[c.name])}" for c in pooled if c.digits is None
@@ -42,12 +45,21 @@ def threat_table(boards: Sequence[Board], own: str) -> wording.Table:
         ]
         for name in dict.fromkeys(row["defense"] for board in ordered for row in board.rows)
     ]
-    headings = [f"{b.track.name}: {wording.heading(b.track.ranking)}" for b in boards]
+    names = [board.track.question or board.track.name for board in boards]
+    headings = [
+        f"{n}: {wording.heading(b.track.ranking)}" for n, b in zip(names, boards, strict=True)
+    ]
+    if ordered[0].client_alone is not None:
+        answers = ["no server" if board.client_alone is not None else "" for board in boards]
+        plain = ordered[0].rows[0]["client_alone_accuracy"]
+        cells.append(["(the client alone)", wording.number(wording.ACCURACY, plain), *answers])
     notes = ["Each cell is the score under that threat model's strongest attack."]
-    for board in boards:
+    for name, board in zip(names, boards, strict=True):
         other = f" From another protocol, {board.info.name} (board {board.info.id})."
         track = board.track
-        notes.append(f"{track.name}: {track.title.lower()}.{other * (board.info.id != own)}")
+        about = track.about or f"{track.title}."
+        label = name if name == track.name else f"{name} (the {track.name} track)"
+        notes.append(f"{label}: {about}{other * (board.info.id != own)}")
     return wording.Table(
         "Every defense against every threat model",
         ["Defense", wording.heading(wording.ACCURACY), *headings],
@@ -55,3 +67,9 @@ def threat_table(boards: Sequence[Board], own: str) -> wording.Table:
         cells,
         notes,
     )
+
+
+def side_by_side(run: Sequence[StoredBoard]) -> list[wording.Table]:
+    """Return the table that ends the terminal's output, if one protocol played several tracks."""
+    boards = boards_of(run[0]) if len(run) == 1 else []
+    return [threat_table(boards, run[0].info.id)] if len(boards) > 1 else []

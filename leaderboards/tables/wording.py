@@ -8,21 +8,22 @@ from statistics import fmean
 
 from arena.notices import examples
 from arena.ranking.boards import Board
-from arena.ranking.standings import Row
+from arena.ranking.standings import BALANCED, Row
 from arena.ranking.statistics import sampling_error, spread
 from arena.store.tracks import Column
 
 ACCURACY = Column(name="accuracy", heading="Accuracy", private="higher")
+ACCURACIES = {
+    "accuracy": ACCURACY,
+    BALANCED: Column(name=BALANCED, heading="Balanced accuracy", private="higher"),
+    "client_alone_accuracy": Column(name="client_alone_accuracy", heading="Client alone"),
+}
 FLAGS = {
     "unconverged": "the strongest attack was still improving when its budget ended, so expect "
     "more leakage than shown",
-    "uninformative": "the strongest attack does not beat the controls even on the undefended model",
     "unbroken": "no attack beat the controls, which does not show that none can",
-    "naive": "only attackers that ignore the defense have played",
     "near_budget": "its accuracy is within sampling error of the budget's edge, so other test "
     "images could put it on the other side; tune it instead",
-    "worse_on_test": "it was tuned to fit the budget on validation images, but misses it on the "
-    "test images by more than sampling error explains",
     "nothing_fits": "no setting that was tried fits the budget, so the cheapest is shown; move the "
     "range",
     "all_fits": "even the strongest end of the range fits the budget; widen the range",
@@ -39,6 +40,7 @@ class Table:
     cells: list[list[str]]
     notes: list[str]
     warnings: list[str] = field(default_factory=list)
+    finding: list[str] = field(default_factory=list)
 
 
 def one_line(text: str) -> str:
@@ -48,10 +50,8 @@ def one_line(text: str) -> str:
 def number(column: Column, value: float | None, interval: float | None = None) -> str:
     if value is None:
         return "n/a"
-    known = [one for one in (value, interval) if one is not None]
-    if column.digits is None:
-        return " ± ".join(f"{100 * one:.1f}" for one in known) + "%"
-    return " ± ".join(f"{one:.{column.digits}f}" for one in known)
+    known = (column.text(one) for one in (value, interval) if one is not None)
+    return " ± ".join(known) + "%" * (column.digits is None)
 
 
 def over_seeds(column: Column, values: Sequence[float]) -> str:
@@ -79,8 +79,8 @@ def attack_name(label: str | None, epoch: int | None) -> str:
 
 def warnings(board: Board) -> list[str]:
     """Give the reasons why none of the board's ranks should be trusted."""
-    info, accuracy, found = board.info, board.undefended_accuracy, []
-    if accuracy is None:
+    info, found = board.info, []
+    if not board.undefended or (accuracy := board.undefended.accuracy(BALANCED)) is None:
         return []
     chance = info.majority
     if accuracy - chance < LEARNT_SHARE * (1 - chance):
@@ -90,13 +90,14 @@ def warnings(board: Board) -> list[str]:
             "the ranks say little. Raise training.epochs, or use more images or a pretrained model."
         )
     edge = min(accuracy, max(0.5, accuracy - info.accuracy_budget / 100))
-    error = 100 * sampling_error(edge, info.test_images) if info.test_images else 0
+    error = 100 * sampling_error(edge, info.evenness * info.test_images) if info.test_images else 0
     if info.test_images and 0 < info.accuracy_budget < error:
         needed = math.ceil(info.test_images * (error / info.accuracy_budget) ** 2)
         found.append(
-            f"{info.test_images:,} test images measure accuracy only to ±{error:.1f} points, so "
-            f"chance decides who is within the budget of {info.accuracy_budget:g}. That needs "
-            f"about {needed:,}: raise data.test, or accuracy_budget."
+            f"{info.test_images:,} test images{' of uneven classes' * board.is_uneven} measure "
+            f"accuracy only to ±{error:.1f} points, so chance decides who is within the budget of "
+            f"{info.accuracy_budget:g}. That needs about {needed:,}: raise data.test, or "
+            "accuracy_budget."
         )
     return found
 
@@ -106,19 +107,16 @@ def notes(board: Board, signs: bool = True) -> list[str]:
     rows = board.rows
     order = (
         f"Most private first, among entries that lose at most {board.info.accuracy_budget:g} "
-        "points of accuracy; the others follow."
+        f"points of {'balanced ' * board.is_uneven}accuracy; the others follow."
     )
     arrows = " Arrows point to what a defender wants." if signs else ""
-    seeds = _seeds_note(rows[0]["seeds"], signs)
-    lines = [board.info.note, order + arrows, seeds, board.unused_seeds]
+    lines = [board.info.note, order + arrows, _seeds_note(board, signs)]
     if any(row["tied"] for row in rows):
         mark = "=" if signs else "“tied”"
         lines.append(
-            f"{mark} marks entries whose privacy scores these measurements cannot tell apart."
+            f"{mark} marks a shared rank. A rank is one plus the number of entries that are surely "
+            "better, given how a score varies between images and between trainings."
         )
-    if close := board.too_close():
-        pairs = [f"{name} from {' or '.join(below)}" for name, below in close.items()]
-        lines.append(f"Despite their ranks, these measurements cannot tell {examples(pairs)}.")
     if any(standing.searches for standing in board.standings):
         lines.append(
             "A tuned setting was chosen for each seed on validation images, which also decide "
@@ -131,21 +129,28 @@ def notes(board: Board, signs: bool = True) -> list[str]:
             f"{', '.join(board.uninformative)}."
         )
     present, meanings = {flag for row in rows for flag in row["flags"]}, FLAGS | board.track.flags
+    present -= set(board.track.doubts)  # Their rows' reasons explain them.
     lines += [f"{flag}: {meaning}." for flag, meaning in meanings.items() if flag in present]
     reasons: dict[tuple[str, str], list[str]] = {}
     for row in rows:
         if row["reason"]:
             reasons.setdefault((row["status"], row["reason"]), []).append(row["defense"])
     for (status, reason), names in reasons.items():
-        lines.append(f"{status.capitalize()}, {examples(names)}: {reason}")
-    if reasons:
+        lines.append(f"{status.replace('_', ' ').capitalize()}, {examples(names)}: {reason}")
+    if not all(standing.is_scored for standing in board.standings):
         lines.append("Play what is missing, or take an entry off with arena drop -d or -a NAME.")
     return list(filter(None, lines))
 
 
-def _seeds_note(seeds: int, signs: bool) -> str:
-    if seeds == 1:
-        return "Single seed: no intervals, and close ranks may swap with another seed."
+def _seeds_note(board: Board, signs: bool) -> str:
+    counts = {standing.row["seeds"] for standing in board.undefended_first or board.standings}
+    if len(counts) > 1:
+        return (
+            f"Entries have {min(counts)} to {max(counts)} seeds. Each shows the mean of its own, "
+            "and two are compared on those that both have played."
+        )
+    if (seeds := counts.pop()) == 1:
+        return "Single seed: ranks allow for the usual variation between trainings."
     if not signs:
         return f"Means over {seeds} seeds."
     if seeds == 2:

@@ -72,8 +72,11 @@ class AuditGraph(Graph):
             arranged=arranged and self.resolved.cut.layout is not None,
         )
 
-    def release(self, epoch: int | None = None) -> Release:
+    def release(self) -> Release:
         return cast(Release, self.given())  # An audit's stages use only what both share.
+
+    def client_alone(self) -> None:
+        return None
 
     def given_to(self, attack: Attack) -> GivenRelease:
         """A user's own attack gets the layer's shape, which it may have been written for."""

@@ -30,6 +30,7 @@ def describe(
     output: Output,
 ) -> BoardInfo:
     protocol, data, test = variant.protocol, choices.data, resolved.splits["test"]
+    sizes = test.labels.unique(return_counts=True)[1].double()
     earlier = output.boards.info(board := board_id(resolved))
     sources = [protocol.data.name if data is None else data]
     sources += filter(None, [protocol.data.source_data, protocol.classes.public_data])
@@ -48,6 +49,7 @@ def describe(
         name=protocol.name,
         note=protocol.note,
         accuracy_budget=protocol.accuracy_budget,
+        compute_budget=protocol.compute_budget,
         tracks=[track.track_info(resolved) for track in TRACKS],
         protocol=described,
         image_counts={
@@ -56,7 +58,8 @@ def describe(
             if len(images) and not role.startswith("evaluator_")
         },
         test_images=len(test),
-        majority=int(test.labels.bincount().max()) / len(test),
+        evenness=float(len(sizes) ** 2 / (1 / sizes).sum() / len(test)),
+        majority=1 / len(sizes),
         epochs=resolved.protocol.training.epochs,
         class_names=list(resolved.splits.class_names),
         pictures_may_leave=protocol.share_pictures or all(map(is_public, sources)),

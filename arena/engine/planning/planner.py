@@ -50,6 +50,7 @@ class PlannedGroup:
     planned_matches: Sequence[PlannedMatch]
     awaited: frozenset[str]
     """The stages on whose results the matches may yet change."""
+    client_alone: Release | None = None
     tuning_trials: Sequence[AnyStage] = ()
     """A search chooses the defense's setting by these stages."""
     search: Search | None = None
@@ -91,7 +92,8 @@ def _planned_group(graph: Graph, group: MatchGroup) -> PlannedGroup:
     release = graph.release()
     planned_matches = list(group.track.planned_matches(graph, group.attacks))
     most = sum(planned_match.most_to_come for planned_match in planned_matches)
-    return PlannedGroup(release, planned_matches, frozenset(graph.awaited), most_to_come=most)
+    awaited, alone = frozenset(graph.awaited), graph.client_alone()
+    return PlannedGroup(release, planned_matches, awaited, alone, most_to_come=most)
 
 
 class Plan:
@@ -114,13 +116,15 @@ class Plan:
         self._waiting: dict[str, list[MatchGroup]] = defaultdict(list)
         self._code: Memory = {}
         self._efforts: dict[
-            tuple[ResolvedProtocol, str, int], dict[tuple[str, int | None], Effort]
+            tuple[ResolvedProtocol, str, str, int], dict[tuple[str, int | None], Effort]
         ] = {}
         for resolved, matches in (recorded or {}).items():
             for match in matches:
                 if match.effort:
-                    own = self._efforts.setdefault((resolved, match.defense, match.seed), {})
-                    own[match.attack, match.epoch] = match.effort
+                    group_key = resolved, match.track, match.defense, match.seed
+                    self._efforts.setdefault(group_key, {})[match.attack, match.epoch] = (
+                        match.effort
+                    )
         for group in groups:
             self._plan(group)
 
@@ -206,7 +210,9 @@ class Plan:
             known=self.stages,
             read=partial(self._read, searches=searches),
             diverged=self._diverged,
-            efforts=self._efforts.get((group.resolved, group.defense.version, group.seed), {}),
+            efforts=self._efforts.get(
+                (group.resolved, group.track.name, group.defense.version, group.seed), {}
+            ),
         )
         try:
             with remembering(self._code):

@@ -8,6 +8,7 @@ from arena.api.defense import parts
 from arena.engine.planning.admission import admit
 from arena.engine.planning.planner import MatchGroup, Plan
 from arena.engine.stages.graph import PlannedMatch, ResolvedProtocol
+from arena.engine.stages.release import Price
 from arena.engine.stages.stage import AnyStage, lineage
 from arena.notices import notice
 from arena.store.output import Output
@@ -65,7 +66,8 @@ class Recorder:
         for group in groups:
             for planned in self.plan.groups[group].planned_matches:
                 self._record(group, planned, announce)
-                for stage in self._ends(group, planned):
+                alone = self.plan.groups[group].client_alone
+                for stage in filter(None, [*self._ends(group, planned), alone]):
                     if stage.key not in self.plan.errors:
                         self.waiting[stage.key].append((group, planned))
 
@@ -86,7 +88,7 @@ class Recorder:
 
     def _match(self, group: MatchGroup, planned: PlannedMatch) -> Match:
         whole, errors, cache = (self.plan.groups[group], self.plan.errors, self.output.results)
-        ends = self._ends(group, planned)
+        ends, alone = self._ends(group, planned), list(filter(None, [whole.client_alone]))
         # A search's trials belong to the defense, and outlive any attack.
         played = () if whole.is_provisional else (*lineage(planned.stage), *lineage(*ends))
         attacking = _attacking(played)
@@ -101,7 +103,7 @@ class Recorder:
             status="pending",
             flags=list(dict.fromkeys([*signs, *planned.flags])),
             effort=planned.effort,
-            stages=[stage.key for stage in lineage(*ends, *whole.tuning_trials)],
+            stages=[stage.key for stage in lineage(*ends, *whole.tuning_trials, *alone)],
             attack_stages=[stage.key for stage in attacking],
             played=self.info.played,
         )
@@ -110,7 +112,7 @@ class Recorder:
             failures = [] if whole.awaited else failures[::-1]
         if error := whole.refusal or next(iter(failures), None):
             return replace(match, status="failed", error=error)
-        if whole.awaited or not all(stage.key in errors for stage in ends):
+        if whole.awaited or not all(stage.key in errors for stage in (*ends, *alone)):
             return match
         measured, price = (planned.stage.stored_values(cache), whole.release.stored_values(cache))
         if measured is None or price is None:
@@ -121,16 +123,24 @@ class Recorder:
             cache.stage_result(stage.key) for stage in attacking if stage.kind == "attack"
         ]
         flags = list(dict.fromkeys([*match.flags, *measured.flags]))
+        control = whole.client_alone and whole.client_alone.stored_values(cache)
+        accuracies = _accuracies(price) | (_accuracies(control, "client_alone_") if control else {})
         return replace(
             match,
             status="done",
-            scores={"accuracy": price.accuracy, **price.costs, **measured.scores},
+            scores={**accuracies, **price.costs, **measured.scores},
+            samples=measured.samples,
+            training=whole.release.train.key,
             score_versions=self.score_versions[match.track],
             flags=planned.effort.settle(flags) if planned.effort else flags,
             guarantee=price.guarantee,
             seconds=sum(stage_result.seconds for stage_result in stage_results if stage_result),
             search=whole.search,
         )
+
+
+def _accuracies(price: Price, prefix: str = "") -> dict[str, float]:
+    return {prefix + name: getattr(price, name) for name in ("accuracy", "balanced_accuracy")}
 
 
 def _attacking(stages: Iterable[AnyStage]) -> list[AnyStage]:

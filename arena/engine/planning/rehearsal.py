@@ -13,6 +13,7 @@ from arena.engine.planning.planner import MatchGroup, Plan
 from arena.engine.planning.searching import HALVINGS
 from arena.engine.stages.execution import Request, execute
 from arena.engine.stages.graph import ResolvedProtocol
+from arena.engine.stages.release import Sending
 from arena.engine.stages.stage import AnyStage, Kind, lineage
 from arena.engine.stages.training import Train
 from arena.store.cache import StageCache
@@ -37,7 +38,8 @@ def expected_stages(plan: Plan, groups: Sequence[MatchGroup]) -> dict[AnyStage, 
     counts: dict[str, tuple[AnyStage, int]] = {}
     for planned in (plan.groups[group] for group in groups):
         ends = [s for match in planned.planned_matches for s in (match.stage, *match.tried)]
-        for stage in lineage(planned.release, *ends, *planned.tuning_trials):
+        alone = filter(None, [planned.client_alone])
+        for stage in lineage(planned.release, *ends, *planned.tuning_trials, *alone):
             counts.setdefault(stage.key, (stage, 1))
         if planned.is_provisional:  # A search goes on with trials like its latest.
             control = {stage.key for stage in lineage(planned.tuning_trials[0])}
@@ -146,7 +148,8 @@ def _images(stage: AnyStage, resolved: ResolvedProtocol) -> float:
         return len(resolved.splits[train.role]) * train.recipe.participation
     if viewing := next((one for one in lineage(stage) if isinstance(one, Viewing)), None):
         return viewing.attacked_classes * viewing.images_per_class
-    return min(resolved.protocol.activations.images, len(resolved.splits["private"]))
+    role = next((one.role for one in lineage(stage) if isinstance(one, Sending)), "private")
+    return min(resolved.protocol.activations.images, len(resolved.splits[role]))
 
 
 def _shrunk(resolved: ResolvedProtocol, count: int, halved: bool) -> ResolvedProtocol:

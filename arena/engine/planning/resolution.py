@@ -23,9 +23,10 @@ from arena.notices import examples, notice
 from arena.plugins import registry
 from arena.plugins.entrants import Entrant, configurable, instantiate, resolve
 from arena.plugins.models import check_cut, model_from
+from arena.store.output import Output
 from arena.store.records import UNDEFENDED, Search
 from arena.store.tracks import ROW_FIELDS
-from arena.tracks.catalogue import GUIDE, TRACKS, track_of
+from arena.tracks.catalogue import GUIDE, TRACKS, attacks_by_track, track_of
 
 MAX_MATCHES = 20_000
 
@@ -41,12 +42,14 @@ class Choices:
     data: Any = None
     model: Model | None = None
     tune: bool = False
+    track: str | None = None
+    """If it is set, the attacks play no other track."""
     settled: Mapping[tuple[str, int], Search] = field(default_factory=dict)
     """Searches that need not be made again, by the defense's version and the seed."""
 
 
 def resolve_variants(
-    variants: Sequence[Variant], choices: Choices, cache: Path | None
+    variants: Sequence[Variant], choices: Choices, output: Output | None
 ) -> list[MatchGroup]:
     """The groups of every board. Each has its board's `ResolvedProtocol`."""
     loaded: dict[str, Splits] = {}
@@ -55,13 +58,13 @@ def resolve_variants(
         source = protocol.data.name if choices.data is None else choices.data
         key = digest(protocol.model_dump(include={"data", "classes"}))
         if key not in loaded:
-            loaded[key] = load_splits(protocol, source, cache)
+            loaded[key] = load_splits(protocol, source, output.cache if output else None)
         return loaded[key]
 
     groups: list[MatchGroup] = []
     boards: dict[str, str] = {}
     for variant in variants:
-        own = _resolve(variant, choices, load, len(variants))
+        own = _resolve(variant, choices, load, len(variants), output)
         board, name = board_id(own[0].resolved), own[0].resolved.variant
         require(
             board not in boards,
@@ -74,7 +77,11 @@ def resolve_variants(
 
 
 def _resolve(
-    variant: Variant, choices: Choices, load: Callable[[Protocol], Splits], boards: int
+    variant: Variant,
+    choices: Choices,
+    load: Callable[[Protocol], Splits],
+    boards: int,
+    output: Output | None,
 ) -> list[MatchGroup]:
     protocol = variant.protocol
     _check_defaults(protocol)
@@ -85,15 +92,18 @@ def _resolve(
     require(bool(attacks), "The tournament has no attack; list some in the protocol or with -a")
     unplayable = [a.label for a in attacks if track_of(type(a.plugin)) not in TRACKS]
     require(not unplayable, f"No tournament plays {examples(unplayable)}; use arena audit")
-    matches = len(defenses) * len(attacks) * protocol.seeds * (1 + len(protocol.activations.epochs))
-    matches *= boards
+    by_track = attacks_by_track(attacks, protocol)
+    by_track = {t: own for t, own in by_track.items() if choices.track in (None, t.name)}
+    epochs = protocol.activations.epochs or ()
+    per_seed = sum(map(len, by_track.values())) + len(attacks) * max(0, len(epochs) - 1)
+    matches = len(defenses) * per_seed * protocol.seeds * boards
     require(matches <= MAX_MATCHES, f"That is {matches:,} matches; the limit is {MAX_MATCHES:,}")
     scores = resolve(Score, protocol.scores if choices.scores is None else choices.scores, {})
     models = _models(protocol, choices)
     splits = load(protocol)
     _check_shards(protocol, splits)
     protocol = _with_enough_epochs(protocol, len(splits["private"]))
-    training, late = protocol.training, max(protocol.activations.epochs, default=0)
+    training, late = protocol.training, max(epochs, default=0)
     require(late <= training.epochs, f"Epoch {late} is attacked, but {training.epochs} are trained")
     for model, cut in models:
         check_cut(model, cut, splits["private"].shape, splits.classes())
@@ -102,16 +112,19 @@ def _resolve(
     resolved = ResolvedProtocol(
         protocol=protocol, splits=splits, models=models, scores=added, variant=name
     )
-    by_track = {t: [a for a in attacks if track_of(type(a.plugin)) is t] for t in TRACKS}
-    for track, own in by_track.items():
+    for track in TRACKS:
         names = [*ROW_FIELDS, *(column.name for column in track.track_info(resolved).columns)]
         twins = sorted({name for name in names if names.count(name) > 1})
         require(not twins, f"A board has a field called {''.join(twins[:1])}; rename that score")
-        if own:
-            track.check(resolved, own)
+    for track, own in by_track.items():
+        track.check(resolved, own)
     several = [defense.label for defense in defenses if len(defense.ranges) > 1]
-    if several and any(own for track, own in by_track.items() if track is not GUIDE):
+    if several and any(track.views != GUIDE.views for track in by_track):
         notice(f"The {GUIDE.name} track alone chooses among the settings of {examples(several)}")
+    seeds = protocol.seeds
+    if output and "seeds" not in variant.settings:
+        played = output.boards.roster(board_id(resolved))[0].matches
+        seeds = max([seeds, *(match.seed + 1 for match in played)])
     return [
         MatchGroup(
             resolved,
@@ -121,10 +134,9 @@ def _resolve(
             seed,
             settled=choices.settled.get((defense.version, seed)),
         )
-        for seed in range(protocol.seeds)
+        for seed in range(seeds)
         for defense in defenses
         for track, own in by_track.items()
-        if own
     ]
 
 
@@ -174,7 +186,7 @@ def _check_tuning(protocol: Protocol, defenses: Sequence[Entrant[Defense]], all_
     require(
         bool(protocol.data.validation) or not tuned,
         f"Tuning {examples(tuned)} needs images that neither test nor are attacked; "
-        "add --set data.validation=0.1",
+        "set data.validation above 0",
     )
     fixed = [d.label for d in defenses if not d.ranges and d.label != UNDEFENDED]
     if all_ and fixed:

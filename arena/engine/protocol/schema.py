@@ -29,7 +29,7 @@ class DataSection(Section):
     channels: Count | None = None
     limit: Count | None = None
     test: Amount = 0.1
-    validation: Amount | Literal[0] = 0
+    validation: Amount | Literal[0] = 0.1
     auxiliary: Amount = 0.2
     auxiliary_from: Literal["train", "test"] = "train"
     source: Amount | Literal[0] = 0.2
@@ -64,9 +64,10 @@ class TrainingSection(Section):
 
 class ActivationsSection(Section):
     images: Count = 256
-    epochs: list[Count] = []
-    doublings: Annotated[int, Field(ge=0, le=20)] = 0
-    rank_by: str = "mse"
+    victims: Literal["test", "private"] = "test"
+    epochs: list[Count] | None = None
+    doublings: Annotated[int, Field(ge=0, le=20)] = 2
+    rank_by: str = "aligned_mse"
 
 
 class ForgedSection(Section):
@@ -130,6 +131,7 @@ class Protocol(Section):
     skip_uninstalled: bool = False
     seeds: Count = 1
     accuracy_budget: Annotated[float, Field(ge=0, le=100)] = 3.0
+    compute_budget: Annotated[float, Field(ge=0)] = 0.5
     store: str | None = None
     share_pictures: bool = False
     data: DataSection = DataSection()

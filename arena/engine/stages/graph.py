@@ -19,6 +19,8 @@ from arena.api.score import Score
 from arena.api.views import GanBudget
 from arena.data.splits import Splits
 from arena.engine.protocol.schema import Protocol
+from arena.engine.stages.client_alone import RATE_SHARE, ClientAlone
+from arena.engine.stages.moments import epochs_to_keep
 from arena.engine.stages.prior import PublicGan
 from arena.engine.stages.release import Release, released_parts
 from arena.engine.stages.stage import AnyStage, MatchScores, Stage
@@ -148,11 +150,13 @@ class Graph:
         """The last phase of training, for the victim's model or a further one."""
         resolved, train = self.resolved, None
         model, cut = resolved.models[target]
-        attacked = sorted(set(resolved.protocol.activations.epochs))
+        attacked = resolved.protocol.activations.epochs
         for phase in self.phases:
             last = phase is self.phases[-1]
             name = f"{'train' if last else 'pre-train'} {self.defense.label}"
-            kept = [epoch for epoch in attacked if epoch <= phase.epochs]
+            # An earlier phase on the private images is attacked with the first epoch.
+            own = attacked if last or attacked is None else [1] * (1 in attacked)
+            is_attacked = phase.data == "private" and not target
             train = self.add(
                 Train,
                 f"{name} on {label(model)}" if target else name,
@@ -161,20 +165,35 @@ class Graph:
                 recipe=resolved.recipe if phase.clients > 1 else resolved.solo_recipe,
                 role=phase.data,
                 previous=train,
-                kept_epochs=tuple(kept) if last and not target else (),
+                kept_epochs=epochs_to_keep(own, phase.epochs) if is_attacked else (),
             )
         assert train is not None
         return train
 
-    def release(self, epoch: int | None = None) -> Release:
+    def release(self) -> Release:
+        section = self.resolved.protocol.activations
         return self.add(
             Release,
-            f"release {self.defense.label}" + (f" at epoch {epoch}" if epoch else ""),
+            f"release {self.defense.label}",
             train=self.train(),
-            parts=released_parts(self.phases[-1].defense, while_training=epoch is not None),
-            epoch=epoch,
-            victim_count=self.resolved.protocol.activations.images,
+            parts=released_parts(self.phases[-1].defense),
+            victim_count=section.images,
+            role=section.victims,
         )
+
+    def client_alone(self) -> Release | None:
+        """Return the control that needs no server. It trains by the same recipe."""
+        resolved, training = self.resolved, self.resolved.protocol.training
+        (phase,) = plan_phases(Sum(), training.epochs, training.clients, RATE_SHARE * training.lr)
+        train = self.add(
+            Train,
+            "train the client alone",
+            blueprint=ClientAlone(*resolved.models[0], self.seed),
+            phase=phase,
+            recipe=resolved.recipe if phase.clients > 1 else resolved.solo_recipe,
+            role="private",
+        )
+        return self.add(Release, "test the client alone", train=train, parts=[], victim_count=2)
 
     def keeping(self, keep: Callable[[Defense], bool]) -> "Graph":
         """The graph of the defense's parts that pass this test. It adds to the same stages."""

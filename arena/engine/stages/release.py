@@ -13,8 +13,8 @@ from arena.api.images import Images
 from arena.engine.stages.stage import Stage, StageInputs, T, V, lineage
 from arena.engine.stages.training import Train, TrainingLog
 from arena.seeding import stream
-from arena.training.costs import bytes_sent, client_macs
-from arena.training.deployment import Deployed, accuracy
+from arena.training.costs import bytes_sent, client_macs, server_macs
+from arena.training.deployment import Deployed, accuracies, accuracy
 from arena.training.interception import Intercepted, intercept
 
 ATTACKED, ANSWERS, MOST_DRAWS = 128, 4000, 8
@@ -33,6 +33,7 @@ class TuningImages(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Price(TrainingLog):
     accuracy: float
+    balanced_accuracy: float
     costs: dict[str, float]
 
 
@@ -42,13 +43,8 @@ class Released(Intercepted):
     labels: Tensor
 
 
-def released_parts(defense: Defense, while_training: bool = False) -> list[Defense]:
-    """While the model trains, the server sees no perturbation that is added only later."""
-    return [
-        part
-        for part in parts(defense)
-        if shapes_training(part) or (not while_training and overrides(part, "release"))
-    ]
+def released_parts(defense: Defense) -> list[Defense]:
+    return [part for part in parts(defense) if shapes_training(part) or overrides(part, "release")]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -58,6 +54,13 @@ class Sending(Stage[V, T]):
     kind = "score"
     parts: Sequence[Defense]
     victim_count: int
+    role: str = "private"
+    """The attacked images are the first of this role."""
+
+    @property
+    def occasion(self) -> str:
+        """The labels of the attacks on it end in this."""
+        return ""
 
     def deploy(self, inputs: StageInputs, data: Images, fresh: bool) -> Deployed:
         """A `fresh` copy is the attacker's, and has none of the victim's secrets."""
@@ -72,10 +75,13 @@ class Sending(Stage[V, T]):
 
     def warm_up(self, victim: Deployed, inputs: StageInputs) -> None:
         """Have the defense draw what it makes on first use, as it does in `run`."""
-        raise NotImplementedError
 
     def victims(self, inputs: StageInputs) -> Images:
-        return inputs.splits["private"][: self.victim_count].to(inputs.ctx.device)
+        return inputs.splits[self.role][: self.victim_count].to(inputs.ctx.device)
+
+    def circumstances(self, inputs: StageInputs) -> dict[str, int]:
+        """Return what a match should record about when its messages were sent."""
+        return {}
 
     def victim(self, inputs: StageInputs) -> Deployed:
         """The copy that `run` measured, as far as its seed decides it."""
@@ -86,23 +92,25 @@ class Sending(Stage[V, T]):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Release(Sending[Price, Released]):
+class SendingTrained(Sending[V, T]):
+    train: Train
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Release(SendingTrained[Price, Released]):
     """One copy of the defense gives both the accuracy and the activations that are attacked."""
 
     name = "Release"
     values_type = Price
-    train: Train
-    epoch: int | None
 
     def settings(self) -> Any:
-        return [self.epoch, self.victim_count]
+        return [self.role, self.victim_count]
 
     def deploy(self, inputs: StageInputs, data: Images, fresh: bool) -> Deployed:
-        trained = self.train.trained(inputs, self.parts, self.epoch)
-        return trained.deploy(data, fresh, as_in_training=self.epoch is not None)
+        return self.train.trained(inputs, self.parts).deploy(data, fresh)
 
     def utility(self, victim: Deployed, data: Images) -> float:
-        return accuracy(victim, data)
+        return accuracies(victim, data).balanced
 
     def tuning_images(self, inputs: StageInputs) -> TuningImages:
         validation = inputs.images("validation")
@@ -116,13 +124,15 @@ class Release(Sending[Price, Released]):
         start = time.monotonic()
         victim = self.deploy(inputs, inputs.images("private"), fresh=False)
         fitting = (time.monotonic() - start) * any(overrides(part, "fit") for part in self.parts)
-        task_accuracy, victims = accuracy(victim, inputs.images("test")), self.victims(inputs)
+        (plain, balanced), victims = accuracies(victim, inputs.images("test")), self.victims(inputs)
         sent, few = intercept(victim.send, victims.floats()), victims[:2].floats()
         phases = filter(None, (inputs.cache.stage_result(one.key) for one in lineage(self.train)))
         costs = {
             "bytes_sent": bytes_sent(victim.send, few),
             "client_macs": client_macs(victim.send, few),
+            "server_macs": server_macs(victim.model, sent["activations"][:2]),
             "training_seconds": fitting + sum(phase.seconds for phase in phases),
         }
-        price = Price(accuracy=task_accuracy, costs=costs, **vars(inputs.values(self.train)))
+        log = vars(inputs.values(self.train))
+        price = Price(accuracy=plain, balanced_accuracy=balanced, costs=costs, **log)
         return price, Released(**sent, originals=victims.pixels, labels=victims.labels)

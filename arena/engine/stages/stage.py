@@ -37,6 +37,8 @@ class MatchScores:
     """The values of the stage that ends a match."""
 
     scores: dict[str, Any]
+    samples: list[float] = field(default_factory=list)
+    """The ranking score on each of some groups of images, which are the same for every entry."""
     flags: list[str] = field(default_factory=list)
     objection: str | None = None
     """Why these scores cannot be trusted. The entry is then not ranked."""

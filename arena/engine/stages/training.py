@@ -9,6 +9,7 @@ import torch
 from arena.api.defense import Defense, Phase, training_parts
 from arena.api.images import Images
 from arena.api.model import Normalize, SplitModel, evaluating
+from arena.engine.stages.moments import Moment, Recording
 from arena.engine.stages.stage import Stage, StageInputs
 from arena.state import capture, snapshot
 from arena.training.deployment import Trained, accuracy
@@ -30,8 +31,9 @@ class ModelState(TypedDict):
     private: list[Any]
 
 
-States = dict[int | str, ModelState]
-"""By epoch, or "final"."""
+class States(TypedDict):
+    final: ModelState
+    moments: list[Moment]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -52,16 +54,20 @@ class Train(Stage[TrainingLog, States]):
 
     @property
     def activity(self) -> str:
-        return " ".join([self.role, *(type(plugin).__name__ for plugin in self.plugins)])
+        names = (type(one).__name__ for one in (self.blueprint, *self.plugins))
+        return " ".join([self.role, *names])
 
     def settings(self) -> Any:
         phase = {key: value for key, value in vars(self.phase).items() if key != "defense"}
-        return [self.blueprint.cut, phase, asdict(self.recipe), self.role, self.kept_epochs]
+        blueprint = [type(self.blueprint).__name__, self.blueprint.cut]
+        return [blueprint, phase, asdict(self.recipe), self.role, self.kept_epochs]
 
     def run(self, inputs: StageInputs) -> tuple[TrainingLog, States]:
         federation = self.federation(inputs)
-        kept = self.play(federation, inputs)
-        hooks = federation.clients[0].hooks
+        federation.server = recording = Recording(federation, self.kept_epochs)
+        self.play(federation, inputs)
+        model, hooks = federation.clients[0].model, federation.clients[0].hooks
+        kept = States(final=_state(model, hooks), moments=recording.moments)
         guarantee = None if self._follows_private_phase() else hooks.guarantee()
         return TrainingLog(curves=dict(inputs.ctx.curves), guarantee=guarantee), kept
 
@@ -80,18 +86,11 @@ class Train(Stage[TrainingLog, States]):
         """What `auto` meant on the machine that ran this stage. Later phases and replays follow."""
         return str(inputs.stage_result(self).machine["precision"])
 
-    def play(self, federation: Federation, inputs: StageInputs) -> States:
+    def play(self, federation: Federation, inputs: StageInputs) -> None:
         model, hooks = federation.clients[0].model, federation.clients[0].hooks
-        kept: States = {}
-        for epoch in federation.epochs(kept=kept):
+        for _ in federation.epochs():
             if self.role == "private":
                 inputs.ctx.log("accuracy", _accuracy_so_far(model, hooks, inputs))
-            if epoch in self.kept_epochs:
-                kept[epoch] = _state(model, hooks)
-        kept["final"] = _state(model, hooks)
-        for epoch in self.kept_epochs:  # After an alarm, the model stays as it is.
-            kept.setdefault(epoch, kept["final"])
-        return kept
 
     def _follows_private_phase(self) -> bool:
         earlier = self.previous
@@ -103,11 +102,9 @@ class Train(Stage[TrainingLog, States]):
             own = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
             model.get_submodule(name).load_state_dict(own)
 
-    def trained(
-        self, inputs: StageInputs, parts: Sequence[Defense], epoch: int | None = None
-    ) -> Trained:
+    def trained(self, inputs: StageInputs, parts: Sequence[Defense]) -> Trained:
         """This stage's model, behind `parts`: those that trained it and any added later."""
-        state = inputs.tensors(self)[epoch or "final"]
+        state = inputs.tensors(self)["final"]
         classes = inputs.splits.classes(self.role)
         return Trained(self.blueprint, parts, classes, state["weights"], state["private"])
 

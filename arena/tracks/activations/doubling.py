@@ -87,10 +87,10 @@ def doubling_of(
     graph: Graph, label: str, attack: Attack, controls: Guess, ranks_by: str, **attempt: Any
 ) -> Doubling:
     """The attack at its own budget. `attempt` has the other fields of its `Reconstruct` stages."""
-    epoch = getattr(attempt["release"], "epoch", None)
+    when = attempt["release"].occasion
 
     def level(attack: Attack, below: Measure | None) -> Measure:
-        name = f"{label} against {graph.defense.label}" + f" at epoch {epoch}" * bool(epoch)
+        name = f"{label} against {graph.defense.label}{when}"
         name += f", {attack.budget_parameter} doubled to {budget_of(attack):g}" if below else ""
         earlier = below and below.attempt
         stage = graph.add(Reconstruct, name, attack=attack, earlier=earlier, **attempt)

@@ -13,12 +13,14 @@ from arena.api.images import Images
 from arena.api.score import Score
 from arena.api.views import ActivationView, ArchitectureView, PriorView
 from arena.engine.stages.prior import PublicGan
-from arena.engine.stages.release import Release
+from arena.engine.stages.release import SendingTrained
 from arena.engine.stages.stage import MatchScores, Stage, StageInputs
 from arena.scoring.reconstructions import control_scores, measure, pictures
+from arena.scoring.sampling import pseudo_values
 from arena.seeding import stream_seed
+from arena.store.tracks import RECOVERED
 from arena.tracks.activations.attempt import Attempt
-from arena.tracks.activations.track_info import is_disguised
+from arena.tracks.activations.track_info import is_disguised, recovered
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Reconstruct(Stage[Attacked, Reconstructions]):
     name = "Reconstruct"
     kind = "attack"
     values_type = Attacked
-    release: Release
+    release: SendingTrained[Any, Any]
     attack: Attack
     view: type
     held_out: int
@@ -53,6 +55,9 @@ class Reconstruct(Stage[Attacked, Reconstructions]):
     def settings(self) -> Any:
         return [self.held_out]
 
+    def victims(self, inputs: StageInputs) -> Images:
+        return self.release.victims(inputs)
+
     def held_out_images(self, inputs: StageInputs) -> Images:
         return inputs.splits["auxiliary"][: self.held_out].to(inputs.ctx.device)
 
@@ -62,7 +67,7 @@ class Reconstruct(Stage[Attacked, Reconstructions]):
         answer = Attempt(
             attack=self.attack,
             auxiliary=auxiliary,
-            victims=self.release.victims(inputs),
+            victims=self.victims(inputs),
             ctx=inputs.ctx,
             held_out=self.held_out_images(inputs),
             earlier=inputs.tensors(self.earlier)["loops"] if self.earlier else {},
@@ -102,12 +107,13 @@ class Guess(Stage[MatchScores, None]):
     values_type = MatchScores
     scores: Mapping[str, Score]
     victim_count: int
+    role: str = "private"
 
     def settings(self) -> Any:
-        return [list(self.scores), self.victim_count]
+        return [list(self.scores), self.victim_count, self.role]
 
     def run(self, inputs: StageInputs) -> tuple[MatchScores, None]:
-        victims = inputs.splits["private"][: self.victim_count].to(inputs.ctx.device)
+        victims = inputs.splits[self.role][: self.victim_count].to(inputs.ctx.device)
         return MatchScores(
             scores=control_scores(self.scores, inputs.images("auxiliary"), victims)
         ), None
@@ -122,6 +128,8 @@ class Measured(MatchScores):
 class MatchPictures(TypedDict):
     pictures: dict[str, Tensor]
     per_image: dict[str, Tensor]
+    originals: Tensor
+    labels: Tensor
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -140,7 +148,8 @@ class Measure(Stage[Measured, MatchPictures]):
 
     def run(self, inputs: StageInputs) -> tuple[Measured, MatchPictures]:
         found, device = inputs.tensors(self.attempt), inputs.ctx.device
-        images, originals = found["reconstructions"], self.attempt.release.victims(inputs).floats()
+        victims = self.attempt.victims(inputs)
+        images, originals = found["reconstructions"], victims.floats()
         scores = self.controls.scores
         measured = {n: measure(score, images.to(device), originals) for n, score in scores.items()}
         rehearsal = None
@@ -149,8 +158,14 @@ class Measure(Stage[Measured, MatchPictures]):
             rehearsal = measure(scores[self.ranks_by], rehearsed, held_out.floats()).summary
         summaries = {name: one.summary for name, one in measured.items()}
         summaries |= inputs.values(self.controls).scores
+        summaries[RECOVERED] = recovered(summaries, self.ranks_by, scores[self.ranks_by])
+        summaries |= self.attempt.release.circumstances(inputs)
+        samples = pseudo_values(scores[self.ranks_by], measured[self.ranks_by].per_image, originals)
         flags = [*inputs.values(self.attempt).flags, *["disguised"] * is_disguised(summaries)]
-        return Measured(scores=summaries, flags=flags, rehearsal=rehearsal), MatchPictures(
+        values = Measured(scores=summaries, samples=samples, flags=flags, rehearsal=rehearsal)
+        return values, MatchPictures(
+            originals=victims.pixels,
+            labels=victims.labels,
             pictures=pictures(measured[self.ranks_by].adjusted.clamp(0, 1), originals),
             per_image={name: one.per_image for name, one in measured.items()},
         )

@@ -1,4 +1,4 @@
-"""The activation track."""
+"""The activation track, which measures leakage in use."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,7 +7,8 @@ from typing import Any
 from arena.api.attack import Attack
 from arena.api.views import ActivationView, ArchitectureView, PriorView
 from arena.engine.stages.graph import Graph, PlannedMatch, ResolvedProtocol
-from arena.errors import require, unknown
+from arena.engine.stages.release import SendingTrained
+from arena.errors import unknown
 from arena.plugins.annotations import view_among
 from arena.plugins.entrants import Entrant
 from arena.plugins.identity import identify
@@ -29,7 +30,7 @@ class ActivationTrack(Track):
         section, scores = resolved.protocol.activations, scores_of(resolved.scores)
         if section.rank_by not in scores:
             raise unknown("score in activations.rank_by:", section.rank_by, scores)
-        return describe(self.name, resolved.scores, section.rank_by, section.doublings)
+        return describe(self.name, resolved.scores, section.rank_by, _doublings(resolved))
 
     def rules(self, resolved: ResolvedProtocol) -> dict[str, Any]:
         section = resolved.protocol.activations
@@ -37,26 +38,24 @@ class ActivationTrack(Track):
         return section.model_dump() | {"rank_by": identify(ranking)}
 
     def check(self, resolved: ResolvedProtocol, attacks: Sequence[Entrant[Attack]]) -> None:
-        require(
-            len(resolved.splits["auxiliary"]) >= 2 * _held_out(resolved),
-            f"activations.doublings needs at least {2 * MIN_HELD_OUT} auxiliary images",
-        )
         for attack in attacks:
             if view_among(type(attack.plugin), self.views) is PriorView:
                 require_public_images(resolved, attack)
             require_no_preparation(attack)
             budget_of(attack.plugin)
 
+    def sendings(self, graph: Graph) -> Iterator[tuple[int | None, SendingTrained[Any, Any]]]:
+        """Yield the stages whose messages are attacked, each with the epoch that names it."""
+        yield None, graph.release()
+
     def planned_matches(
         self, graph: Graph, attacks: Sequence[Entrant[Attack]]
     ) -> Iterator[PlannedMatch]:
         section, scores = graph.resolved.protocol.activations, scores_of(graph.resolved.scores)
-        controls = graph.add(
-            Guess, "score the guesses", 0, scores=scores, victim_count=section.images
-        )
         ranking = column_of(section.rank_by, scores[section.rank_by])
-        for epoch in (None, *graph.train().kept_epochs):
-            release, doubled_attacks = graph.release(epoch), []
+        doublings = _doublings(graph.resolved)
+        for epoch, release in self.sendings(graph):
+            controls, doubled_attacks = guesses(graph, release.role), []
             for attack in attacks:
                 view = view_among(type(attack.plugin), self.views)
                 doubling = doubling_of(
@@ -72,25 +71,35 @@ class ActivationTrack(Track):
                 )
                 before = graph.efforts.get((attack.version, epoch))
                 doubled_attacks.append(replace(doubling, reached=before.doublings if before else 0))
-            double_budgets(graph, doubled_attacks, ranking, section.doublings)
+            double_budgets(graph, doubled_attacks, ranking, doublings)
             for attack, doubling in zip(attacks, doubled_attacks, strict=True):
                 yield PlannedMatch(
                     attack=attack,
                     stage=doubling.best,
                     epoch=epoch,
-                    flags=("bypassed",) if epoch and graph.acts_after_training else (),
                     tried=doubling.levels,
                     effort=doubling.effort,
-                    most_to_come=2
-                    * (section.doublings + 1 - len(doubling.levels))
-                    * bool(doubling.effort),
+                    most_to_come=2 * (doublings + 1 - len(doubling.levels)) * bool(doubling.effort),
                 )
 
     def tuning_trial(self, graph: Graph) -> TuningTrial:
         return tuning_trial_of(graph)
 
 
+def guesses(graph: Graph, role: str) -> Guess:
+    """Return the stage that guesses this role's attacked images. Every seed shares it."""
+    scores, count = scores_of(graph.resolved.scores), graph.resolved.protocol.activations.images
+    name = f"guess the {role} images"
+    return graph.add(Guess, name, 0, scores=scores, victim_count=count, role=role)
+
+
+def _doublings(resolved: ResolvedProtocol) -> int:
+    """Progress is judged on held-out auxiliary images, so too few of them allow no doubling."""
+    has_enough = len(resolved.splits["auxiliary"]) >= 2 * MIN_HELD_OUT
+    return resolved.protocol.activations.doublings * has_enough
+
+
 def _held_out(resolved: ResolvedProtocol) -> int:
-    if not resolved.protocol.activations.doublings:
+    if not _doublings(resolved):
         return 0
     return min(MAX_HELD_OUT, max(MIN_HELD_OUT, len(resolved.splits["auxiliary"]) // 10))

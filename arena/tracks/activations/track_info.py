@@ -10,7 +10,7 @@ from arena.scores.aligned_mse import AlignedMse
 from arena.scores.mse import Mse
 from arena.scores.psnr import Psnr
 from arena.scores.ssim import Ssim
-from arena.store.tracks import Column, Figure, Gallery, Note, TrackInfo
+from arena.store.tracks import RECOVERED, Column, Figure, Gallery, Note, TrackInfo
 
 BUILT_IN: dict[str, Score] = {
     "mse": Mse(),
@@ -23,6 +23,14 @@ GUESSES = {
     "class_mean": "The class's mean image",
     "stranger": "Another image of the class",
 }
+_RECOVERED = Column(
+    name=RECOVERED,
+    heading="Recovered",
+    meaning="How much of the best guess's error the attack removes: none of it at 0%, and all of "
+    "it, with a perfect copy, at 100%.",
+    private="lower",
+    shown="always",
+)
 CONVERGED_GAIN = 0.03
 DISGUISED_RATIO = 4.0
 FLAGS = {
@@ -42,6 +50,13 @@ def is_disguised(scores: Mapping[str, float]) -> bool:
         and scores["aligned_mse"] < guessed / 2
         and scores["mse"] > guessed / 50  # A picture that is plainly right is in no disguise.
     )
+
+
+def recovered(scores: Mapping[str, float], name: str, score: Score) -> float:
+    """A likeness, such as SSIM, is no error, so the aligned error then stands in for it."""
+    error = name if score.private == "higher" else "aligned_mse"
+    guessed = min(scores[f"{guess}_{error}"] for guess in GUESSES)
+    return min(1.0, max(0.0, 1 - scores[error] / guessed)) if guessed > 0 else 0.0
 
 
 def scores_of(added: Mapping[str, Entrant[Score]]) -> dict[str, Score]:
@@ -67,30 +82,29 @@ def describe(
     measured |= {n: replace(measured[n], version=entrant.version) for n, entrant in added.items()}
     ranking = measured[ranks_by]
     shown = [ranking, *(column for column in measured.values() if column is not ranking)]
-    # The papers' rule for plain MSE knows only the mean image.
-    controls = ["baseline"] if ranks_by == "mse" else list(GUESSES)
     adjusts = type(scores_of(added)[ranks_by]).adjust is not Score.adjust
     adjusted = f" They are shown as {ranking.heading} sees them." * adjusts
     return TrackInfo(
         name=name,
-        title="Reconstructing images from activations",
+        title="Leakage in use",
+        question="in use",
         about="A curious server knows the client's weights and its defense, and has similar "
-        "images of its own. After training, it rebuilds each private image from the "
-        "activations that the client sent.",
-        columns=[*shown, *_derived(measured)],
+        "images of its own. It rebuilds each image that the trained model is used on, from "
+        "the activations that the client sends.",
+        columns=[_RECOVERED, *shown, *_derived(measured)],
         ranks_by=ranks_by,
         axis=f"{ranking.heading} of the strongest attack",
-        controls=[f"{guess}_{ranks_by}" for guess in controls],
+        controls=[f"{guess}_{ranks_by}" for guess in GUESSES],
         beside=[shown[1].name, *added],
         flags=FLAGS,
         notes=list(_notes(shown, doublings)),
         galleries=[
             Gallery(
                 title="Reconstructions",
-                caption="The first private images, not chosen by anyone, under each defense's "
+                caption="The first attacked images, not chosen by anyone, under each defense's "
                 f"strongest attack.{adjusted}",
                 each=["reconstructions"],
-                once=[Figure(["originals"], "Originals", "private images")],
+                once=[Figure(["originals"], "Originals", "the attacked images")],
             ),
             Gallery(
                 title="From the most exposed images to the least",

@@ -13,6 +13,7 @@ from arena.store.tracks import Column, Note, TrackInfo
 from arena.tracks.activations.stages import Measure
 from arena.tracks.forged.stages import Forge, MeasureAlarms
 from arena.tracks.servers import ServerTrack
+from arena.tracks.watched.track import WatchedTrack
 
 FIRST_HONEST_SEED = 1_000_000
 _ALARMS = [
@@ -44,16 +45,18 @@ _ALARMS = [
     ),
 ]
 _NOTES = [
+    "A forger can also just watch, which raises no alarm, so the watchers' matches count here too.",
     "A forger does not train the task, so accuracy means little here. Each row shows the accuracy, "
     "and pays the price, of its honest training.",
     "A detector's alarm stops the training, and its row scores what had leaked by then. Caught is "
-    "the share of all its matches, and the alarm's step and MSE are means over those caught. False "
-    "alarms are counted on honest trainings with other seeds.",
+    "the share of its matches with forgers, and the alarm's step and MSE are means over those "
+    "caught. False alarms are counted on honest trainings with other seeds.",
 ]
 
 
 class ForgedTrack(ServerTrack):
     name, views, contract = "forged", (ForgeView,), Forger
+    requires = (WatchedTrack,)
     title = "Reconstructing images by forging the gradients"
     about = (
         "The server ignores the task, and returns gradients that steer the client into "
@@ -65,7 +68,8 @@ class ForgedTrack(ServerTrack):
         track_info = super().track_info(resolved)
         alarms = [replace(column, shown="if_known", pooled=True) for column in _ALARMS]
         notes = [*map(Note, _NOTES), *track_info.notes]
-        return replace(track_info, columns=[*track_info.columns, *alarms], notes=notes)
+        columns = [*track_info.columns, *alarms]
+        return replace(track_info, columns=columns, notes=notes, includes=[WatchedTrack.name])
 
     def rules(self, resolved: ResolvedProtocol) -> dict[str, Any]:
         return resolved.protocol.forged.model_dump()

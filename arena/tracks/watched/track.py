@@ -47,6 +47,7 @@ class Watch(ServerAttack):
 
 class WatchedTrack(ServerTrack):
     name, views, contract = "watched", (WatchView,), Watcher
+    default_attack = "pcat"
     title = "Reconstructing images by watching the training"
     about = (
         "An honest server studies what it is sent during training, and has similar "

@@ -1,0 +1,81 @@
+"""Rebuilding the client and its defense as they were at a moment of training."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from arena.api.defense import training_parts
+from arena.api.images import Images
+from arena.api.model import Normalize
+from arena.engine.stages.moments import Moment
+from arena.engine.stages.stage import StageInputs
+from arena.engine.stages.training import Train
+from arena.seeding import stream
+from arena.tracks.training.repeats import Averaged
+from arena.training.deployment import Deployed, batch_size
+
+MOST_CALIBRATION_IMAGES = 256
+
+
+class Kept(NamedTuple):
+    train: Train
+    moment: Moment
+
+
+def kept_moments(train: Train, inputs: StageInputs) -> list[Kept]:
+    """List the moments of every phase on the private images, in order."""
+    earlier = kept_moments(train.previous, inputs) if train.previous else []
+    own = inputs.tensors(train)["moments"] if train.kept_epochs else []
+    return [*earlier, *(Kept(train, moment) for moment in own)]
+
+
+def replay(moments: Sequence[Kept], inputs: StageInputs, data: Images, fresh: bool) -> Deployed:
+    """Return a model that sends as at the one moment, or sends the mean over several."""
+    *earlier, last = (_as_in_training(*kept, inputs, data, fresh) for kept in moments)
+    if earlier:
+        senders = [one.send for one in (*earlier, last)]
+        last.send = Averaged(senders, moments[-1].train.recipe.augment)
+    return last
+
+
+def _as_in_training(
+    train: Train, moment: Moment, inputs: StageInputs, data: Images, fresh: bool
+) -> Deployed:
+    final = train.trained(inputs, training_parts(train.phase.defense))
+    weights = final.weights | moment["weights"]
+    trained = replace(final, weights=weights, private_state=moment["private"])
+    deployed = trained.deploy(data, fresh, as_in_training=True, fit=False)
+    deployed.model.train()
+    own = inputs.splits["auxiliary"][:MOST_CALIBRATION_IMAGES].to(inputs.ctx.device).floats()
+    _steady(deployed.model.client, own[: 4 * batch_size(own)])
+    return deployed
+
+
+@torch.no_grad()
+def _steady(client: nn.Module, images: Tensor) -> None:
+    """Leave the client in training mode, but stop it from changing as it sends.
+
+    BatchNorm takes the statistics of one large batch. Those that it has stored lag far behind
+    early in training, and a server that attacks a whole batch can tell that batch's own.
+    """
+    norms = [one for one in client.modules() if isinstance(one, _BatchNorm) and one.training]
+    for layer in client.modules():
+        buffers = dict(layer.named_buffers(recurse=False))
+        if buffers and not isinstance(layer, _BatchNorm | Normalize):
+            layer.register_forward_pre_hook(partial(_put_back, buffers))
+    for norm in norms:
+        norm.momentum = 1.0
+    with stream("calibration"):
+        client(images)
+    for norm in norms:
+        norm.eval()
+
+
+def _put_back(buffers: dict[str, Tensor], layer: nn.Module, _: object) -> None:
+    for name, value in buffers.items():
+        setattr(layer, name, value.clone())

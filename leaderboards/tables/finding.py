@@ -1,0 +1,77 @@
+"""This module says in a few sentences what a board found."""
+
+from arena.leaderboards.tables.wording import ACCURACY, number
+from arena.notices import examples
+from arena.ranking.boards import Board
+from arena.ranking.standings import BALANCED, Row
+from arena.store.records import UNDEFENDED
+
+
+def finding(board: Board) -> str:
+    return " ".join(sentences(board))
+
+
+def sentences(board: Board) -> list[str]:
+    """Say whether the server is needed at all, and whether any defense protects anything."""
+    if not board.ranked:
+        reasons = (s.row["reason"] for s in board.undefended_first)
+        unmeasured = next((f"This board ranks nothing: {reason}." for reason in reasons), None)
+        return [unmeasured or "No entry is complete yet, so this board shows nothing."]
+    tried = [standing.row for standing in board.ranked if standing.name != UNDEFENDED]
+    within = [row for row in tried if row["status"] == "ranked"]
+    if not within:
+        verdict = "Every defense is over budget." if tried else "No defense has played yet."
+    elif held := [row["defense"] for row in within if "unbroken" in row["flags"]]:
+        verdict = (
+            f"Against {examples(held)}, no attack did better than a guess, which does not show "
+            "that none can."
+        )
+    else:
+        verdict = (
+            "No defense here stops the leak at an acceptable price: against each one within the "
+            "budgets, an attack does better than a guess."
+        )
+    said = _needless_server(board), verdict, _scores(board, within), _pointless(board, tried)
+    return list(filter(None, said))
+
+
+def _server_adds(board: Board) -> float | None:
+    """Return the points of accuracy by which the undefended model beats the client alone."""
+    whole = board.undefended.accuracy(BALANCED) if board.undefended else None
+    if whole is None or board.client_alone is None:
+        return None
+    return round(100 * (whole - board.client_alone), 9)
+
+
+def _needless_server(board: Board) -> str:
+    if (added := _server_adds(board)) is None or added >= board.info.accuracy_budget:
+        return ""
+    gain = f"only {added:.1f} points" if added > 0 else "nothing"
+    return (
+        f"The client alone is enough here: it is {number(ACCURACY, board.client_alone)} accurate "
+        f"and sends only its answer, and the server adds {gain}, where a defense may spend "
+        f"{board.info.accuracy_budget:g}."
+    )
+
+
+def _pointless(board: Board, tried: list[Row]) -> str:
+    if (alone := board.client_alone) is None:
+        return ""
+    if beaten := [row["defense"] for row in tried if row[BALANCED] <= alone + 1e-9]:
+        return (
+            f"These defenses are pointless, since the client alone gets {number(ACCURACY, alone)} "
+            f"with no server to leak to, and they get no more: {examples(beaten, 8)}."
+        )
+    return "" if _needless_server(board) else f"The client alone gets {number(ACCURACY, alone)}."
+
+
+def _scores(board: Board, within: list[Row]) -> str:
+    score, parts = board.track.ranking, []
+    if best := [row for row in within if row["rank"] == within[0]["rank"]]:
+        rivals = f" (tied with {examples([row['defense'] for row in best[1:]])})" * bool(best[1:])
+        value = number(score, best[0][score.name])
+        parts.append(f"{value} for the best defense, {best[0]['defense']}{rivals}")
+    if board.undefended and board.undefended.is_scored:
+        parts.append(f"{number(score, board.undefended.score)} with no defense")
+        parts += [f"{number(score, board.guess)} for a guess"] * (board.guess is not None)
+    return f"{score.heading} ({score.private} is more private) is {'; '.join(parts)}." * bool(parts)
