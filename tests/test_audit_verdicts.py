@@ -301,7 +301,7 @@ def test_a_defense_that_reads_the_image_lends_no_evidence(digits, shared_out):
     assert (found.evidence_from[0], found.linkage_found[0]) == ([], False)
 
 
-def test_near_duplicates_are_named_by_their_files():
+def test_near_duplicates_share_a_role_and_any_that_are_missed_are_named(monkeypatch):
     Path("images").mkdir()
     scenes = F.interpolate(torch.rand(24, 1, 8, 8), 32, mode="bicubic").clamp(0, 1)[:, 0]
 
@@ -313,6 +313,8 @@ def test_near_duplicates_are_named_by_their_files():
     assert named() == []
     for number, scene in enumerate(scenes):
         Image.fromarray((200 * scene.flip(1)).byte().numpy()).save(f"images/{number}.jpg")
+    assert named() == []
+    monkeypatch.setattr("arena.auditing.run.grouped", lambda read: [read])
     pairs = [pair.split(" and ") for pair in named()]
     assert len(pairs) >= 4
     assert all(Path(ours).stem == Path(theirs).stem for ours, theirs in pairs)

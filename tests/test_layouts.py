@@ -73,7 +73,9 @@ def test_other_folders_that_are_alike_stay_classes_until_a_key_chooses(tops, cap
     assert read().class_names == tops
     assert "may be splits, since each holds cat, dog" in capsys.readouterr().err
     assert read(folders="classes").class_names == tops
-    chosen = load_splits(Protocol(data={"folders": "splits", "source": 0}), "set", None)
+    chosen = load_splits(
+        Protocol(data={"folders": "splits", "source": 0, "validation": 0}), "set", None
+    )
     assert chosen.class_names == ("cat", "dog")
     assert "may be splits" not in capsys.readouterr().err
 

@@ -26,6 +26,7 @@ from arena.auditing.model.utility import kind_named
 from arena.auditing.planning import entrants
 from arena.auditing.planning.groups import groups_of, protocol_of
 from arena.data.collection import Collection, Geometry
+from arena.data.dealing import grouped
 from arena.data.reading import Reader, is_public
 from arena.data.splits import Splits
 from arena.engine.planning.planner import Plan
@@ -109,6 +110,7 @@ def rows_and_page(
     geometry = Geometry(size, channels, largest_kept=512, largest_chosen=224)
     read = Reader(geometry, cache=output.cache, folders=None).read(images, labelled=False)
     require(len(read.images) >= MIN_IMAGES, f"An audit needs at least {MIN_IMAGES} images")
+    (read,) = grouped(read)
     with torch.cuda.device(where) if where.type == "cuda" else nullcontext():
         subject = subject_of(model, original, preprocess or (lambda x: x), read.images, where)
         marks = 0 if read.images.attributes is None else read.images.attributes.shape[1]

@@ -1,17 +1,15 @@
 """Images that are held in arrays."""
 
-import hashlib
-from collections.abc import Sequence
-
 import numpy as np
 
 from arena.data.bundles import Bundle
 from arena.data.collection import Collection, Geometry
 from arena.data.depth import Depth
 from arena.data.labels import Labels, interpret, number_classes
-from arena.data.pixels import fit_all, stack_planes
-from arena.data.room import Limit, affordable
+from arena.data.pixels import fit_all, fit_planes, stack_planes
+from arena.data.room import Limit, affordable, keys_of
 from arena.errors import InputError, require
+from arena.notices import counted
 
 
 def read_arrays(
@@ -31,18 +29,15 @@ def read_arrays(
     require(len({len(image) for image in images}) == 1, "the images differ in their channels")
     size = geometry.size_for([(image.shape[1], image.shape[2]) for image in images])
     shape = (geometry.channels or len(images[0]), *size)
-    labels = affordable(labels, shape, limit, early=bool(limit) and _stay_distinct(images, shape))
+
+    def keys() -> np.ndarray:
+        scaled = (fit_planes(one, size) for one in counted(images, len(images), "Choosing images"))
+        return keys_of(scaled, geometry.channels)
+
+    greatly_enlarged = size[0] >= 4 * max(image.shape[1] for image in images)
+    labels = affordable(labels, shape, limit, keys, early=greatly_enlarged)
     chosen = [everything[row] for row in labels.rows.tolist()]
     return labels.on(fit_all(chosen, size, geometry.channels))
-
-
-def _stay_distinct(images: Sequence[np.ndarray], shape: tuple[int, int, int]) -> bool:
-    """Tell, without scaling the images, whether all of them are sure to differ afterwards."""
-    for channels, height, width in {image.shape for image in images}:
-        cropped = shape[1] * width != shape[2] * height
-        if cropped or shape[0] < channels or shape[1] < 4 * height:
-            return False
-    return len({hashlib.sha256(image.tobytes()).digest() for image in images}) == len(images)
 
 
 def _labels(bundle: Bundle, labelled: bool) -> Labels:

@@ -19,13 +19,14 @@ class Collection:
     class_names: tuple[str, ...]
     held_out: Tensor
     """This marks the images of the data set's own test part."""
-    dealt: bool = False
-    """If a limit picked the images, they are in their shuffled order already."""
     files: Sequence[Path] = ()
     """If the images were read from a folder, this holds the file of each."""
+    groups: Tensor | None = None
+    """Copies and near-duplicates have the same number here, once they have been looked for."""
 
     def __getitem__(self, kept: Tensor) -> "Collection":
-        return Collection(self.images[kept], self.class_names, self.held_out[kept], self.dealt)
+        groups = None if self.groups is None else self.groups[kept]
+        return Collection(self.images[kept], self.class_names, self.held_out[kept], groups=groups)
 
     def summary(self) -> str:
         """Describe the data in one line, so that a user sees whether it was understood."""

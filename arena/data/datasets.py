@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -15,7 +16,7 @@ from arena.data.collection import Collection, Geometry
 from arena.data.depth import Depth
 from arena.data.labels import Labels, interpret, number_classes
 from arena.data.pixels import as_array, fit_all, fit_planes, picture_planes, stack_planes
-from arena.data.room import MAX_BYTES, Limit, affordable, require_room, room
+from arena.data.room import MAX_BYTES, Limit, affordable, keys_of, require_room, room
 from arena.errors import InputError, explain, require
 from arena.notices import counted, examples
 from arena.seeding import stream
@@ -54,13 +55,21 @@ def read_datasets(
     labels = _labels(counts, held_out, places, targets, labelled)
     size = geometry.size_for([(shapes[row][1], shapes[row][2]) for row in labels.rows.tolist()])
     shape = (geometry.channels or shapes[0][0], *size)
-    labels = affordable(labels, shape, limit, early=whole > MAX_BYTES)
-    rows = labels.rows.tolist()
-    if depth.settle() or whole > most:
-        again = _items([places[row] for row in rows], geometry, depth)
-        images = [fit_planes(image, size) for image, _ in again]
+    rescaled = depth.settle()
+
+    def read_again(wanted: Labels) -> Iterator[np.ndarray]:
+        # Every item is read, so that a random transform gives each the pixels that it had before.
+        rows = set(wanted.rows.tolist())
+        for row, (image, _) in enumerate(_items(places, geometry, depth)):
+            if row in rows:
+                yield fit_planes(image, size)
+
+    keys = partial(keys_of, read_again(labels), geometry.channels)
+    labels = affordable(labels, shape, limit, keys, early=whole > MAX_BYTES)
+    if rescaled or whole > most:
+        images = list(read_again(labels))
     else:
-        images = [images[row] for row in rows]
+        images = [images[row] for row in labels.rows.tolist()]
     return labels.on(fit_all(images, size, geometry.channels))
 
 

@@ -19,7 +19,7 @@ from arena.data.depth import Depth
 from arena.data.folders import Listing
 from arena.data.labels import Labels
 from arena.data.pixels import GREY_MODES, fit_planes, picture_planes, with_channels
-from arena.data.room import Limit, affordable
+from arena.data.room import Limit, affordable, keys_of
 from arena.data.walking import FORMATS
 from arena.errors import require
 from arena.hashing import checksum, digest
@@ -30,6 +30,7 @@ from arena.store.names import CACHED_FILES
 MAX_PIXELS = 150_000_000
 DECODER_VERSION = 2
 DRY_RUN_FILES, DRY_RUN_SAMPLE = 2000, 64
+_KEYS = "keys"
 T = TypeVar("T")
 
 
@@ -44,7 +45,7 @@ def read_listing(
         attributes=listing.attributes,
     )
     if cache is None:
-        labels, pixels, _ = _decode(listing, whole, geometry, limit)
+        labels, pixels, _, _ = _decode(listing, whole, geometry, limit)
         return labels.on(pixels, listing.files)
     # Each folder and geometry has one file, so an edited folder replaces its copy.
     path = cache / f"{digest(str(listing.files[0].parent), vars(geometry))}.safetensors"
@@ -55,25 +56,28 @@ def read_listing(
         return digest(DECODER_VERSION, listing.crop, stamps, content)
 
     with suppress(OSError, ValueError, SafetensorError), safe_open(path, "pt") as stored:
-        (name,) = stored.keys()
-        pixels = stored.get_tensor(name)
-        labels = whole.dealt_as(limit(whole)) if limit and len(pixels) < len(whole) else whole
+        (name,) = set(stored.keys()) - {_KEYS}
+        pixels, labels = stored.get_tensor(name), whole
+        if limit and len(pixels) < len(whole):
+            keys = stored.get_tensor(_KEYS).numpy()
+            labels = whole[limit(whole, keys)] if len(keys) == len(whole) else whole
         if name == seal(labels, pixels):
             for remark in (stored.metadata() or {}).values():
                 notice(remark)
             return labels.on(pixels, listing.files)
     if (dry := dry_run.CURRENT.get()) and len(whole) > DRY_RUN_FILES:  # Decoding would take long.
-        few = whole.dealt_as(torch.arange(0, len(whole), len(whole) // DRY_RUN_SAMPLE))
+        few = whole[torch.arange(0, len(whole), len(whole) // DRY_RUN_SAMPLE)]
         shape = _decode(listing, few, geometry, None)[1].shape[1:]
         labels = affordable(whole, shape, limit)
         noise = dry.images(str(path), (len(labels), *shape))
         return labels.on(torch.from_numpy(noise), listing.files)
-    labels, pixels, remark = _decode(listing, whole, geometry, limit)
+    labels, pixels, keys, remark = _decode(listing, whole, geometry, limit)
     if dry:
         return labels.on(pixels, listing.files)
     protect(cache, [CACHED_FILES], private_mode(cache.parent))
     with replacing(path, cache.parent) as draft:
-        save_file({seal(labels, pixels): pixels}, draft, {"depth": remark} if remark else None)
+        tensors = {seal(labels, pixels): pixels, _KEYS: torch.from_numpy(keys)}
+        save_file(tensors, draft, {"depth": remark} if remark else None)
     return labels.on(pixels, listing.files)
 
 
@@ -111,24 +115,26 @@ def _header(picture: Image.Image) -> tuple[tuple[int, int], bool]:
 
 
 def _decode(
-    listing: Listing, labels: Labels, geometry: Geometry, limit: Limit | None
-) -> tuple[Labels, Tensor, str]:
-    """Decode the images that fit in memory, and also return any remark on their depth."""
+    listing: Listing, whole: Labels, geometry: Geometry, limit: Limit | None
+) -> tuple[Labels, Tensor, np.ndarray, str]:
+    """Decode the images that fit in memory.
 
-    def files() -> list[Path]:
+    It also returns the keys of all the images if a limit chose by them, and any remark on depth.
+    """
+
+    def files(labels: Labels) -> list[Path]:
         return [listing.files[row] for row in labels.rows.tolist()]
 
     crop = listing.crop
     if geometry.size or geometry.exact:  # Then no file need be opened to see that it is too much.
-        labels = affordable(labels, (geometry.channels or 1, *geometry.size_for([])), limit)
-    headers = list(_each(files(), _header, "Checking images"))
+        affordable(whole, (geometry.channels or 1, *geometry.size_for([])), limit)
+    headers = list(_each(files(whole), _header, "Checking images"))
     sizes = [(crop, crop)] if crop else [size for size, _ in headers]
     size = geometry.size_for(sizes)
     channels = 1 if geometry.channels == 1 or all(grey for _, grey in headers) else 3
-    labels = affordable(labels, (geometry.channels or channels, *size), limit)
     if geometry.size is None and set(sizes) != {size}:
         notice(f"Scaling and centre-cropping the images to {size[0]}×{size[1]}")
-    depth, pixels = Depth(), np.empty((len(labels), channels, *size), np.uint8)
+    depth, keys, remark = Depth(), np.empty(0, np.int64), ""
 
     def decode(picture: Image.Image) -> np.ndarray:
         planes = picture_planes(picture, channels, depth)
@@ -137,11 +143,21 @@ def _decode(
             planes = planes[:, top : top + crop, left : left + crop]
         return fit_planes(planes, size)
 
+    def all_keys() -> np.ndarray:
+        nonlocal keys, remark
+        keys = keys_of(_each(files(whole), decode, "Choosing images"), geometry.channels)
+        if remark := depth.settle():
+            keys = keys_of(_each(files(whole), decode, "Choosing images"), geometry.channels)
+        return keys
+
+    labels = affordable(whole, (geometry.channels or channels, *size), limit, all_keys)
+    pixels = np.empty((len(labels), channels, *size), np.uint8)
+
     def decode_all() -> None:
-        for index, image in enumerate(_each(files(), decode, "Decoding images")):
+        for index, image in enumerate(_each(files(labels), decode, "Decoding images")):
             pixels[index] = image
 
     decode_all()
-    if remark := depth.settle():
+    if not len(keys) and (remark := depth.settle()):
         decode_all()
-    return labels, with_channels(torch.from_numpy(pixels), geometry.channels), remark
+    return labels, with_channels(torch.from_numpy(pixels), geometry.channels), keys, remark

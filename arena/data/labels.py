@@ -29,25 +29,23 @@ class Labels:
     class_names: tuple[str, ...]
     held_out: Tensor
     attributes: Tensor | None = None
-    dealt: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def dealt_as(self, order: Tensor) -> "Labels":
+    def __getitem__(self, kept: Tensor) -> "Labels":
         return replace(
             self,
-            rows=self.rows[order],
-            indices=self.indices[order],
-            held_out=self.held_out[order],
-            attributes=None if self.attributes is None else self.attributes[order],
-            dealt=True,
+            rows=self.rows[kept],
+            indices=self.indices[kept],
+            held_out=self.held_out[kept],
+            attributes=None if self.attributes is None else self.attributes[kept],
         )
 
     def on(self, pixels: Tensor, files: Sequence[Path] = ()) -> Collection:
         images = Images(pixels, self.indices, self.attributes)
         own = [files[row] for row in self.rows.tolist()] if files else ()
-        return Collection(images, self.class_names, self.held_out, self.dealt, own)
+        return Collection(images, self.class_names, self.held_out, own)
 
 
 def interpret(

@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from arena.api.dataset import Dataset
 from arena.data.advice import cures
 from arena.data.arrays import read_arrays
 from arena.data.bundles import from_npz, from_python, from_splits, names_arrays
 from arena.data.collection import Collection, Geometry
 from arena.data.datasets import in_order, read_datasets
+from arena.data.dealing import image_keys
 from arena.data.decoding import read_listing
 from arena.data.folders import Listing, list_folder
+from arena.data.labels import Labels
 from arena.data.layout import TopFolders
 from arena.data.parts import named_splits
 from arena.data.room import Limit
@@ -44,7 +48,12 @@ class Reader:
         """Unless `labelled`, images need no class, and several labels each become attributes."""
         found = self._read(source, labelled)
         notice(found.summary())
-        return found
+        if self.limit is None:
+            return found
+        # This changes nothing where the limit had to choose while the images were read.
+        images = found.images
+        labels = Labels(torch.arange(len(images)), images.labels, found.class_names, found.held_out)
+        return found[self.limit(labels, image_keys(images.pixels))]
 
     def _read(self, source: Any, labelled: bool) -> Collection:
         named = registered(Dataset)

@@ -10,14 +10,11 @@ from torch import Tensor
 
 from arena.api.images import Images
 from arena.data.collection import Collection
-from arena.data.labels import Labels
+from arena.data.dealing import Amount, deal
 from arena.errors import require, unknown
 from arena.hashing import checksum, digest
 from arena.notices import examples, notice
-from arena.seeding import generator
 
-Amount = int | float
-"""An amount is a number of images, or a share of them if it is below 1."""
 Classes = int | Sequence[int | str]
 """A number means the first so many classes. A list holds their indices or names."""
 
@@ -55,81 +52,15 @@ def image_hashes(images: Images) -> list[bytes]:
     return [hashlib.sha256(row.data).digest() for row in rows]
 
 
-def _evenly_shuffled(index: Tensor, labels: Tensor, seed: int) -> Tensor:
-    """Shuffle so that every prefix is a stratified sample, starting with one image per class."""
-    index = index[torch.randperm(len(index), generator=generator("split", seed))]
-    own = labels[index]
-    counts, by_class = own.bincount(), own.argsort(stable=True)
-    rank = torch.empty_like(own)
-    rank[by_class] = torch.arange(len(own)) - (counts.cumsum(0) - counts)[own[by_class]]
-    return index[(rank.double() / counts[own]).argsort(stable=True)]
-
-
-def within_limit(labels: Labels, groups: Sequence[Sequence[int]], limit: int, seed: int) -> Tensor:
-    """Predict which images of each group `divide` keeps, and their order, if none is a copy."""
-    members = [
-        (torch.isin(labels.indices, torch.tensor(group)) & part).nonzero()[:, 0]
-        for group in groups
-        for part in (~labels.held_out, labels.held_out)
-    ]
-    return torch.cat([_evenly_shuffled(index, labels.indices, seed)[:limit] for index in members])
-
-
 def divide(
     collection: Collection,
     main: str,
     amounts: Mapping[str, Amount],
     seed: int,
-    limit: int | None = None,
     from_test: Sequence[str] = (),
 ) -> dict[str, Images]:
-    """Give each role its amount and `main` the rest. Copies of an image follow the first one.
-
-    A data set's own test part becomes the `test` role, less the roles in `from_test`.
-    """
-    images, seen = collection.images, dict[bytes, int]()
-    first = torch.tensor([seen.setdefault(h, i) for i, h in enumerate(image_hashes(images))])
-    distinct = first == torch.arange(len(first))
-    pools = [(main, distinct & ~collection.held_out, dict(amounts))]
-    if collection.held_out.any():
-        moved = {role: pools[0][2].pop(role) for role in from_test}
-        pools[0][2].pop("test", None)
-        pools.append(("test", distinct & collection.held_out, moved))
-        _name_copied_tests(collection.held_out, first)
-    chosen: dict[str, Tensor] = {}
-    for rest, members, wanted in pools:
-        order = members.nonzero()[:, 0]
-        if not collection.dealt:
-            order = _evenly_shuffled(order, images.labels, seed)
-        order = order[:limit]
-        counts = {
-            role: max(2, round(amount * len(order))) if 0 < amount < 1 else int(amount)
-            for role, amount in wanted.items()
-        }
-        left = len(order) - sum(counts.values())
-        require(
-            left >= 2,
-            f"{len(order):,} different images are too few to set aside "
-            f"{', '.join(f'{n:,} as {role}' for role, n in counts.items() if n) or 'any'} "
-            f"and keep some as {rest}",
-        )
-        chosen |= zip((rest, *counts), order.split([left, *counts.values()]), strict=True)
-    copies = (~distinct).nonzero()[:, 0]
-    return {
-        role: images[torch.cat([index, copies[torch.isin(first[copies], index)]])]
-        for role, index in chosen.items()
-    }
-
-
-def _name_copied_tests(held_out: Tensor, first: Tensor) -> None:
-    tested, copied = int(held_out.sum()), int((held_out & ~held_out[first]).sum())
-    found = f"{copied:,} of the {tested:,} test images are copies of training images"
-    require(
-        not copied or tested - copied >= 2,
-        f"{found}. Remove the test part, and data.test sets one aside from the training images",
-    )
-    if copied:
-        notice(f"{found}, and do not count as test images")
+    dealt = deal(collection, main, amounts, seed, from_test)
+    return {role: collection.images[index] for role, index in dealt.items()}
 
 
 def class_indices(wanted: Classes, names: Sequence[str], among: Sequence[int]) -> list[int]:
@@ -159,9 +90,9 @@ def select_classes(collection: Collection, classes: Sequence[int]) -> Collection
 
 
 def without_private_images(theirs: Collection, private: Collection, what: str) -> Collection:
-    """Drop the copies of private images, and the classes that held nothing else."""
-    secret = set(image_hashes(private.images))
-    shared = torch.tensor([image in secret for image in image_hashes(theirs.images)])
+    """Drop what shares a group with a private image, and the classes that held nothing else."""
+    assert theirs.groups is not None and private.groups is not None
+    shared = torch.isin(theirs.groups, private.groups)
     if not shared.any():
         return theirs
     require(
@@ -170,8 +101,9 @@ def without_private_images(theirs: Collection, private: Collection, what: str) -
     )
     touched = set(theirs.images.labels[shared].tolist())
     notice(
-        f"Dropped {int(shared.sum()):,} of the {what}'s images for being private too, from its "
-        f"classes {examples([theirs.class_names[i] for i in sorted(touched)])}"
+        f"Dropped {int(shared.sum()):,} of the {what}'s images for being copies or "
+        f"near-duplicates of private ones, from its classes "
+        f"{examples([theirs.class_names[i] for i in sorted(touched)])}"
     )
     left = theirs[~shared]
     emptied = touched - set(left.images.labels.tolist())

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import chdir
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from arena.engine.protocol.schema import Protocol
 from arena.engine.stages.release import Release, released_parts
 from arena.errors import InputError, require
 from arena.exporting.stored_row import StoredRow
+from arena.migration.roles import earlier_splits
 from arena.notices import notice
 from arena.plugins.entrants import Entrant, resolve, revived, with_values
 from arena.plugins.importing import load_file
@@ -115,13 +117,20 @@ def _reloaded(stored: StoredRow) -> Splits:
         "arena.tournament with them again, which replays nothing, and take the model from that",
     )
     protocol = Protocol.model_validate(info.protocol)
+    name, cache, failure = protocol.data.name, stored.played.output.cache, ""
+    rules = [partial(load_splits, protocol, name, cache), partial(earlier_splits, protocol, cache)]
     with chdir(folder if (folder := Path(info.folder)).is_dir() else Path()):
-        splits = load_splits(protocol, protocol.data.name, stored.played.output.cache)
-    require(
-        info.fingerprint in (None, splits.fingerprint),
-        f"The images of {protocol.data.name} have changed since they were played",
+        # A board without a fingerprint is older than today's rule.
+        for rule in rules if info.fingerprint else rules[1:]:
+            try:
+                if info.fingerprint in (None, (splits := rule()).fingerprint):
+                    return splits
+            except InputError as error:
+                failure = f" ({error})"
+    raise InputError(
+        f"The images of {name} have changed since they were played, and no longer divide into the "
+        f"same roles{failure}. Restore them, or play the row again"
     )
-    return splits
 
 
 def rebuild(stored: StoredRow, seed: int, plan: Plan | None = None) -> DefendedModel:

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from os.path import commonpath
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from arena.api.images import Images
 from arena.data.collection import Collection
+from arena.data.dealing import deal, image_keys
 from arena.data.pixels import with_channels
-from arena.data.splits import Splits, divide, image_hashes
+from arena.data.splits import Splits, image_hashes
+from arena.errors import require
 from arena.scoring.changes import smooth
 
 MAX_AUXILIARY_VALUES = 2**29  # Attacks hold these as floats, which take two gigabytes.
@@ -20,13 +23,25 @@ _THUMBNAIL, _ALIKE = 24, 0.9
 
 
 def splits_of(read: Collection, victims: int, channels: int, seed: int) -> Splits:
-    """At most a quarter of the images are private, and the attacks rebuild the first of those."""
+    """At most a quarter of the images are private, and the attacks rebuild the first of those.
+
+    One image stands for each private group, since in a gallery its near-duplicates would be each
+    other's wrong answer.
+    """
     pooled = replace(read, held_out=torch.zeros_like(read.held_out))
-    count = min(max(victims, GALLERY), max(2, len(set(image_hashes(read.images))) // 4))
-    roles = divide(pooled, "auxiliary", {"private": count}, seed)
+    groups = image_keys(read.images.pixels) if read.groups is None else read.groups.numpy()
+    order = deal(pooled, "all", {}, seed)["all"].numpy()
+    firsts = torch.from_numpy(order[np.unique(groups[order], return_index=True)[1]])
+    require(
+        len(firsts) >= 4,
+        f"The {len(order):,} images are copies or near-duplicates of only {len(firsts)}, which are "
+        "too few to divide between the victim and the attacker. Add images of other scenes",
+    )
+    count = min(max(victims, GALLERY), max(2, len(firsts) // 4))
+    private = firsts[deal(pooled[firsts], "auxiliary", {"private": count}, seed)["private"]]
+    theirs = torch.from_numpy(order[~np.isin(groups[order], groups[private.numpy()])])
     room = MAX_AUXILIARY_VALUES // (channels * read.images.pixels[0, 0].numel())
-    # Exact copies come last in their role. In a gallery they would be each other's wrong answer.
-    kept = {"private": roles["private"][:count], "auxiliary": roles["auxiliary"][:room]}
+    kept = {"private": read.images[private], "auxiliary": read.images[theirs[:room]]}
     coloured = {n: replace(x, pixels=with_channels(x.pixels, channels)) for n, x in kept.items()}
     return Splits(coloured, read.class_names)
 

@@ -1,23 +1,24 @@
 """From a protocol's data settings to the splits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from arena import dry_run
+from arena.api.images import Images
 from arena.data.collection import Collection, Geometry
+from arena.data.dealing import Amount, grouped, within_limit
 from arena.data.reading import Reader
 from arena.data.room import Limit
 from arena.data.splits import (
-    Amount,
     Classes,
     Splits,
     class_indices,
     divide,
     select_classes,
     with_public,
-    within_limit,
     without_private_images,
 )
 from arena.engine.protocol.schema import Protocol
@@ -26,48 +27,66 @@ from arena.notices import examples
 
 
 def load_splits(protocol: Protocol, source: Any, cache: Path | None) -> Splits:
+    data, found = protocol.data, read_collections(protocol, source, cache)
+    found = dict(zip(found, grouped(*found.values()), strict=True))
+    return splits_from(protocol, found, partial(divide, seed=data.split_seed))
+
+
+def read_collections(protocol: Protocol, source: Any, cache: Path | None) -> dict[str, Collection]:
+    """Read the private images, and any public and source images, each under its main role."""
     data, classes = protocol.data, protocol.classes
-    limit = _limit(protocol, lambda names: _groups(protocol, names))
+    limit = _limit(protocol, lambda names: _class_sets(protocol, names))
     reader = Reader(Geometry(data.size, data.channels), Path(data.root), cache, data.folders, limit)
     everything = reader.read(source)
-    ours, theirs = _groups(protocol, everything.class_names)
-    private = select_classes(everything, ours)
-    public = select_classes(everything, theirs) if theirs else None
+    ours, theirs = _class_sets(protocol, everything.class_names)
+    found = {"private": select_classes(everything, ours)}
+    if theirs:
+        found["public"] = select_classes(everything, theirs)
     if classes.public_data is not None:
         limit = _limit(protocol, lambda names: [_public_classes(protocol, names, [])])
         other = _alike(reader, everything, limit).read(classes.public_data, labelled=False)
-        public = select_classes(other, _public_classes(protocol, other.class_names, []))
-
-    # Validation comes first, so that it takes private images and leaves the other roles alone.
-    amounts: dict[str, Amount] = {"validation": data.validation} if data.validation else {}
-    amounts |= {"auxiliary": data.auxiliary, "test": data.test}
-    if data.source_data is None:
-        amounts["source"] = data.source
-    if public is not None:
-        amounts["evaluator"] = classes.evaluator_images
-    from_test = ["auxiliary"] if data.auxiliary_from == "test" else []
-    roles = divide(private, "private", amounts, data.split_seed, data.limit, from_test)
-    present = set(roles["private"].labels.tolist())
-    absent = [name for label, name in enumerate(private.class_names) if label not in present]
-    require(not absent, f"No private training image is left for these classes: {examples(absent)}")
-
-    other_classes = {}
+        found["public"] = select_classes(other, _public_classes(protocol, other.class_names, []))
     if data.source_data is not None:
         limit = _limit(protocol, lambda names: [range(len(names))])
-        other = _alike(reader, everything, limit).read(data.source_data)
-        other = without_private_images(other, private, "source data")
-        roles["source"] = divide(other, "source", {}, data.split_seed, data.limit)["source"]
+        found["source"] = _alike(reader, everything, limit).read(data.source_data)
+    return found
+
+
+def splits_from(
+    protocol: Protocol, found: Mapping[str, Collection], divided: Callable[..., dict[str, Images]]
+) -> Splits:
+    """`divided` is `divide` with its seed, or the rule that an earlier release had in its place."""
+    data, classes, private = protocol.data, protocol.classes, found["private"]
+    amounts: dict[str, Amount] = {"validation": data.validation} if data.validation else {}
+    amounts |= {"auxiliary": data.auxiliary, "test": data.test}
+    if "source" not in found:
+        amounts["source"] = data.source
+    if "public" in found:
+        amounts["evaluator"] = classes.evaluator_images
+    from_test = ["auxiliary"] if data.auxiliary_from == "test" else []
+    roles = divided(private, "private", amounts, from_test=from_test)
+    present = set(roles["private"].labels.tolist())
+    absent = [name for label, name in enumerate(private.class_names) if label not in present]
+    require(
+        not absent,
+        f"No private training image is left for these classes: {examples(absent)}. They have too "
+        "few images that are not copies or near-duplicates of each other",
+    )
+
+    other_classes = {}
+    if "source" in found:
+        other = without_private_images(found["source"], private, "source data")
+        roles["source"] = divided(other, "source", {})["source"]
         other_classes["source"] = len(other.class_names)
     splits = Splits(roles, private.class_names, other_classes)
-    if public is None:
+    if "public" not in found:
         return splits
-    public = without_private_images(public, private, "public data")
+    public = without_private_images(found["public"], private, "public data")
     amounts = {"test": data.test, "evaluator": classes.evaluator_images}
-    divided = divide(public, "public", amounts, data.split_seed, data.limit)
-    return with_public(splits, divided, public.class_names)
+    return with_public(splits, divided(public, "public", amounts), public.class_names)
 
 
-def _groups(protocol: Protocol, names: Sequence[str]) -> tuple[list[int], list[int]]:
+def _class_sets(protocol: Protocol, names: Sequence[str]) -> tuple[list[int], list[int]]:
     """The private classes, and the public ones of the same data set."""
     classes = protocol.classes
     ours = _indices(classes.private, names, range(len(names)))
@@ -92,13 +111,15 @@ def _indices(wanted: Classes | None, names: Sequence[str], among: Sequence[int])
 
 
 def _limit(
-    protocol: Protocol, groups: Callable[[Sequence[str]], Sequence[Sequence[int]]]
+    protocol: Protocol, class_sets: Callable[[Sequence[str]], Sequence[Sequence[int]]]
 ) -> Limit | None:
-    """`data.limit`, for each of the groups of classes that will be divided."""
+    """`data.limit`, for each of the sets of classes that will be divided."""
     most, seed = protocol.data.limit, protocol.data.split_seed
     if most is None:
         return None
-    return lambda labels: within_limit(labels, groups(labels.class_names), most, seed)
+    return lambda labels, keys: within_limit(
+        labels, keys, class_sets(labels.class_names), most, seed
+    )
 
 
 def _alike(reader: Reader, like: Collection, limit: Limit | None) -> Reader:
