@@ -2,6 +2,8 @@ import io
 import itertools
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,13 +15,14 @@ from scipy import ndimage
 
 from arena import Images, InputError
 from arena.auditing.images import roles as audit_roles
-from arena.data import decoding, pixels, room
+from arena.data import decoding, duplicates, pixels, room
 from arena.data.collection import Collection
 from arena.data.dealing import grouped
 from arena.data.splits import divide, image_hashes
 from arena.engine.planning.board_ids import board_id
 from arena.engine.protocol.data import load_splits
 from arena.engine.protocol.schema import Protocol
+from arena.exporting import rebuilding
 from arena.migration.roles import earlier_splits
 from support import rows
 
@@ -159,6 +162,21 @@ def test_a_size_that_memory_cannot_hold_is_refused_before_scaling(tmp_path, monk
         with pytest.raises(InputError, match=r"limit is 0\.0625 GiB, half of .*data\.size"):
             splits_of(source, size=1024)
     assert not scaled
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_an_export_finds_the_roles_that_were_played_or_says_why_not(earlier):
+    np.savez("set", images=NOISE, labels=KINDS)
+    protocol = Protocol(data={"name": "set.npz"})
+    played = earlier_splits(protocol, None) if earlier else load_splits(protocol, "set.npz", None)
+    info = SimpleNamespace(
+        protocol=protocol.model_dump(), folder=".", fingerprint=played.fingerprint
+    )
+    stored = Mock(**{"played.info": info, "played.output.cache": None})
+    assert rebuilding._reloaded(stored).fingerprint == played.fingerprint
+    np.savez("set", images=NOISE[1:], labels=KINDS[1:])
+    with pytest.raises(InputError, match="no longer divide into the same roles"):
+        rebuilding._reloaded(stored)
 
 
 @pytest.mark.parametrize("role", ["public", "source"])
@@ -358,6 +376,20 @@ def test_an_altered_private_image_is_in_no_other_part_of_the_data(where):
     hashes = image_hashes(Images(torch.from_numpy(theirs).permute(0, 3, 1, 2), labels))
     assert set(image_hashes(splits[where])) <= set(hashes[20:])
     assert len(splits[where]) == (28 if where == "public" else 40)
+
+
+def test_distances_are_those_of_whole_numbers_so_that_machines_agree():
+    outlines = np.random.default_rng(0).choice(np.int8([-127, 126, 127]), (6, 32, 30))
+    pairs = np.array(list(itertools.permutations(range(6), 2)))
+
+    def distance(ours, theirs):
+        windows = np.lib.stride_tricks.sliding_window_view(theirs, (28, 26)).reshape(25, -1)
+        middle = ours[2:-2, 2:-2]
+        products = np.maximum(windows @ middle.ravel(), windows @ middle[:, ::-1].ravel())
+        return 1 - (products / np.sqrt((middle**2).sum() * (windows**2).sum(1))).max()
+
+    expected = [distance(*outlines[pair].astype(np.int64)) for pair in pairs]
+    assert duplicates._distances(outlines, pairs.T).tolist() == expected
 
 
 def as_read(images):

@@ -35,14 +35,14 @@ def image_keys(pixels: Tensor) -> np.ndarray:
     return np.frombuffer(b"".join(map(key, pixels.contiguous().numpy())), "<i8").copy()
 
 
-def _shuffled(keys: np.ndarray, seed: int) -> np.ndarray:
+def _seeded(keys: np.ndarray, seed: int) -> np.ndarray:
     hashes = (hashlib.sha256(b"%d %d" % (seed, key)).digest()[:8] for key in keys.tolist())
     return np.frombuffer(b"".join(hashes), "<i8")
 
 
 def _by_name(labels: Tensor, names: Sequence[str]) -> np.ndarray:
     """Number the classes by name, since each container numbers them in its own way."""
-    return np.argsort(np.argsort(names, kind="stable"))[labels.numpy()]
+    return np.take(np.argsort(np.argsort(names, kind="stable")), labels.tolist())
 
 
 def _firsts(values: np.ndarray) -> np.ndarray:
@@ -59,7 +59,7 @@ def _evenly(classes: np.ndarray, sizes: np.ndarray | None = None, lead: float = 
     before = np.empty(len(classes))
     before[by_class] = sizes[by_class].cumsum() - sizes[by_class]
     before -= (totals.cumsum() - totals)[classes]
-    return ((before + lead * sizes) / totals[classes]).argsort(kind="stable")
+    return np.argsort((before + lead * sizes) / totals[classes], kind="stable")
 
 
 def within_limit(
@@ -67,7 +67,7 @@ def within_limit(
 ) -> Tensor:
     """Choose `limit` different images of each set's training and test parts, and their copies."""
     classes, held_out = _by_name(labels.indices, labels.class_names), labels.held_out.numpy()
-    order = np.lexsort((classes, held_out, _shuffled(keys, seed)))
+    order = np.lexsort((classes, held_out, _seeded(keys, seed)))
     kept = np.zeros(len(keys), bool)
     for class_set in class_sets:
         members = np.isin(labels.indices.numpy(), class_set)
@@ -119,8 +119,8 @@ def deal(
     """
     images = collection.images
     keys, classes = image_keys(images.pixels), _by_name(images.labels, collection.class_names)
-    marks = [] if images.attributes is None else images.attributes.numpy().T
-    order = np.lexsort((*marks, classes, _shuffled(keys, seed), collection.held_out.numpy()))
+    marks = [] if images.attributes is None else list(images.attributes.numpy().T)
+    order = np.lexsort((*marks, classes, _seeded(keys, seed), collection.held_out.numpy()))
     keys, classes, held_out = keys[order], classes[order], collection.held_out.numpy()[order]
     known = keys if collection.groups is None else collection.groups.numpy()[order]
     groups = np.unique(known, return_inverse=True)[1]
@@ -146,6 +146,14 @@ def deal(
     return {role: in_order(np.isin(groups, own)) for role, own in chosen.items()}
 
 
+def shuffled(collection: Collection, seed: int) -> Tensor:
+    """Order all the images as if they had one role."""
+    if len(np.unique(image_keys(collection.images.pixels))) < 2:  # No role may be so small.
+        return torch.arange(len(collection.images))
+    pooled = replace(collection, held_out=torch.zeros_like(collection.held_out))
+    return deal(pooled, "all", {}, seed)["all"]
+
+
 def _share_out(pool: _Pool, rest: str, amounts: Mapping[str, Amount]) -> dict[str, np.ndarray]:
     total, group_count = int(pool.sizes.sum()), len(pool.groups)
     counts = {
@@ -165,7 +173,7 @@ def _share_out(pool: _Pool, rest: str, amounts: Mapping[str, Amount]) -> dict[st
         group_count == total
         or (
             all(len(chosen[role]) for role, count in counts.items() if count)
-            and len(pool.groups) >= min(2, class_count)
+            and len(pool.groups) >= min(2, class_count, 1 + len(counts))
             and pool.sizes.sum() >= 2
         ),
         f"The {total:,} images are near-duplicates of only {group_count:,}, and near-duplicates "

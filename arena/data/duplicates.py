@@ -45,7 +45,7 @@ def _tent(length: int, count: int, reach: float) -> np.ndarray:
     places = (np.arange(count)[:, None] + 0.5) * length / count - 0.5
     weights = np.rint(64 * (1 - abs(np.arange(length) - places) * count / length / reach)).clip(0)
     totals = weights.cumsum(1)
-    return np.diff(np.rint(4096 * totals / totals[:, -1:]), prepend=0)
+    return np.asarray(np.diff(np.rint(4096 * totals / totals[:, -1:]), prepend=0))
 
 
 def _outlines(pixels: np.ndarray) -> np.ndarray:
@@ -57,7 +57,8 @@ def _outlines(pixels: np.ndarray) -> np.ndarray:
         for reach in (2, 6)
     )
     edges = fine - coarse
-    return np.rint(edges * (127 / abs(edges).max((1, 2), keepdims=True).clip(1))).astype(np.int8)
+    peaks = abs(edges).max((1, 2), keepdims=True).clip(1)
+    return np.asarray(np.rint(edges * (127 / peaks)), np.int8)
 
 
 def _spectra(outlines: np.ndarray) -> np.ndarray:
@@ -68,7 +69,7 @@ def _spectra(outlines: np.ndarray) -> np.ndarray:
         window = (4 * np.minimum(places, 1 - places)).clip(max=1)
         turns = np.exp(2j * np.pi * np.arange(_FREQUENCIES)[:, None] * places)
         # The scale is irrational, so that no library's last digit decides a rounding.
-        return np.rint(20 * np.pi * window * turns)
+        return np.asarray(np.rint(20 * np.pi * window * turns))
 
     down, across = map(waves, outlines.shape[1:])
     rows = down @ outlines
@@ -78,7 +79,7 @@ def _spectra(outlines: np.ndarray) -> np.ndarray:
     left, right = np.sqrt(left), np.sqrt(right)  # The roots keep a few waves from deciding alone.
     both = np.rint(np.hstack([left + right, abs(left - right)])).reshape(len(outlines), -1)
     lengths = np.sqrt((both**2).sum(1, keepdims=True)).clip(1)
-    return np.rint(1000 * both / lengths).astype(np.float32)
+    return np.asarray(np.rint(1000 * both / lengths), np.float32)
 
 
 def _nearest(
@@ -97,7 +98,7 @@ def _nearest(
 
 
 def _candidates(spectra: np.ndarray) -> np.ndarray:
-    """Pair each image with the likest of those before it, as a 2×P array.
+    """Pair each image with the nearest of those before it, as a 2×P array.
 
     Looking only backwards connects all the frames of a video, however many are alike. An image is
     compared only with those that share one of its nearest centres, which saves most of the work.

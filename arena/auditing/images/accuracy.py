@@ -10,10 +10,10 @@ from arena.api.images import Images
 from arena.auditing.model.cuts import Cut
 from arena.auditing.model.probing import probed
 from arena.data.collection import UNLABELLED, Collection
+from arena.data.dealing import shuffled
 from arena.data.pixels import with_channels
-from arena.data.splits import Splits, image_hashes
+from arena.data.splits import Splits
 from arena.notices import examples
-from arena.seeding import generator
 from arena.training.deployment import in_batches
 
 _CHOOSING_IMAGES, _MOST_TESTED = 128, 512
@@ -63,15 +63,13 @@ def with_answers(cut: Cut, splits: list[Splits], read: Collection) -> tuple[Cut,
 
 
 def _test_part(read: Collection, channels: int) -> Images | None:
-    """Sample the test images that have a known class and are no copies of training images."""
+    """Sample the test images that have a known class and no twin among the training images."""
     if not read.held_out.any():
         return None
-    hashes = image_hashes(read.images)
-    trained = {one for one, held in zip(hashes, read.held_out.tolist(), strict=True) if not held}
+    assert read.groups is not None
     known = torch.isin(read.images.labels, torch.tensor(known_classes(read)))
-    index = (known & torch.tensor([one not in trained for one in hashes])).nonzero()[:, 0]
-    order = torch.randperm(len(index), generator=generator("test"))
-    some = read.images[index[order[:_MOST_TESTED]]]
+    unseen = read[known & ~torch.isin(read.groups, read.groups[~read.held_out])]
+    some = unseen.images[shuffled(unseen, 0)[:_MOST_TESTED]]
     return replace(some, pixels=with_channels(some.pixels, channels))
 
 

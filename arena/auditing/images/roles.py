@@ -11,7 +11,7 @@ from torch import Tensor
 
 from arena.api.images import Images
 from arena.data.collection import Collection
-from arena.data.dealing import deal, image_keys
+from arena.data.dealing import deal, image_keys, shuffled
 from arena.data.pixels import with_channels
 from arena.data.splits import Splits, image_hashes
 from arena.errors import require
@@ -30,7 +30,7 @@ def splits_of(read: Collection, victims: int, channels: int, seed: int) -> Split
     """
     pooled = replace(read, held_out=torch.zeros_like(read.held_out))
     groups = image_keys(read.images.pixels) if read.groups is None else read.groups.numpy()
-    order = deal(pooled, "all", {}, seed)["all"].numpy()
+    order = shuffled(read, seed).numpy()
     firsts = torch.from_numpy(order[np.unique(groups[order], return_index=True)[1]])
     require(
         len(firsts) >= 4,
