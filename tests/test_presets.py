@@ -29,10 +29,14 @@ def stand_ins(monkeypatch):
     monkeypatch.setattr("arena.engine.tournament.Publisher", SilentPublisher)
 
 
+def data_for(protocol):
+    return "cifar10" if protocol.classes.people else None
+
+
 @pytest.mark.parametrize("preset", [name for name in preset_names() if name != DOWNLOADING])
 def test_presets_resolve(preset, tmp_path):
     protocol = load_protocol(preset)
-    graph = Arena(tmp_path, None, preset).prepare(None, None, data__size=8).plan
+    graph = Arena(tmp_path, data_for(protocol), preset).prepare(None, None, data__size=8).plan
     assert len(graph.planned_matches) >= (1 + len(protocol.defenses)) * len(protocol.attacks) > 0
 
 
@@ -51,7 +55,7 @@ def test_presets_run_at_a_tiny_budget(preset, tmp_path):
     settings = {
         "data": {"size": 8},
         "model__width": 0.1,
-        "training": {"epochs": 2},
+        "training": {"epochs": 2, "min_steps": 0},
         "activations": {"images": 4, "epochs": protocol.activations.epochs[:2], "doublings": 0},
         "defaults": budgets,
         "seeds": 1,
@@ -69,7 +73,7 @@ def test_presets_run_at_a_tiny_budget(preset, tmp_path):
             "evaluator_epochs": 1,
             "gan": {"width": 2, "steps": 5},
         }
-    summary = Arena(tmp_path, None, preset).play(None, None, **settings)
+    summary = Arena(tmp_path, data_for(protocol), preset).play(None, None, **settings)
     board = rows(summary, "classes" if protocol.classes.private else "activations")
     assert summary.failed == 0
     assert len(board) > len(protocol.defenses)

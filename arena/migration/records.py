@@ -23,6 +23,7 @@ _LATER_KEYS: Json = {
     "data": {"folders": "auto", "validation": 0},
     "training": {"min_steps": 0, "schedule": "steps", "precision": "float32", "fused": False},
     "activations": {"victims": "private", "doublings": 0, "rank_by": "mse"},
+    "classes": {"people": False},
     "forged": {"honest_runs": 5},
 }
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from arena import dry_run
 from arena.api.images import Images
+from arena.data import people
 from arena.data.collection import Collection, Geometry
 from arena.data.dealing import Amount, grouped, within_limit
 from arena.data.reading import Reader
@@ -21,7 +22,7 @@ from arena.data.splits import (
     with_public,
     without_private_images,
 )
-from arena.engine.protocol.schema import Protocol
+from arena.engine.protocol.schema import DataSection, Protocol
 from arena.errors import require
 from arena.notices import examples
 
@@ -35,9 +36,18 @@ def load_splits(protocol: Protocol, source: Any, cache: Path | None) -> Splits:
 def read_collections(protocol: Protocol, source: Any, cache: Path | None) -> dict[str, Collection]:
     """Read the private images, and any public and source images, each under its main role."""
     data, classes = protocol.data, protocol.classes
-    limit = _limit(protocol, lambda names: _class_sets(protocol, names))
+    require(
+        not (classes.people and isinstance(source, str) and source == DataSection().name),
+        "This protocol needs images of people. Add --data DIR, with one subfolder per person",
+    )
+    by_size = classes.people and not isinstance(classes.private, list)
+    limit = _limit(
+        protocol, lambda names: [range(len(names))] if by_size else _class_sets(protocol, names)
+    )
     reader = Reader(Geometry(data.size, data.channels), Path(data.root), cache, data.folders, limit)
     everything = reader.read(source)
+    if by_size:
+        everything, protocol = _largest_private(everything, protocol)
     ours, theirs = _class_sets(protocol, everything.class_names)
     found = {"private": select_classes(everything, ours)}
     if theirs:
@@ -64,7 +74,8 @@ def splits_from(
     if "public" in found:
         amounts["evaluator"] = classes.evaluator_images
     from_test = ["auxiliary"] if data.auxiliary_from == "test" else []
-    roles = divided(private, "private", amounts, from_test=from_test)
+    used = people.evened(private)[0] if classes.people else private
+    roles = divided(used, "private", amounts, from_test=from_test)
     present = set(roles["private"].labels.tolist())
     absent = [name for label, name in enumerate(private.class_names) if label not in present]
     require(
@@ -83,7 +94,22 @@ def splits_from(
         return splits
     public = without_private_images(found["public"], private, "public data")
     amounts = {"test": data.test, "evaluator": classes.evaluator_images}
-    return with_public(splits, divided(public, "public", amounts), public.class_names)
+    if not classes.people:
+        return with_public(splits, divided(public, "public", amounts), public.class_names)
+    people.announce(private, public, named=isinstance(classes.private, list))
+    public, surplus = people.evened(people.pooled(public))
+    theirs = divided(public, "public", amounts)
+    theirs["public"] = people.with_surplus(theirs["public"], surplus)
+    return with_public(splits, theirs, public.class_names)
+
+
+def _largest_private(everyone: Collection, protocol: Protocol) -> tuple[Collection, Protocol]:
+    """Order the people by their number of images, and settle how many are private."""
+    classes = protocol.classes
+    assert not isinstance(classes.private, list)
+    count = people.private_count(everyone, classes.private, classes.public_data is not None)
+    settled = classes.model_copy(update={"private": count})
+    return people.largest_first(everyone), protocol.model_copy(update={"classes": settled})
 
 
 def _class_sets(protocol: Protocol, names: Sequence[str]) -> tuple[list[int], list[int]]:

@@ -84,6 +84,7 @@ class GanSection(Section):
 
 
 class ClassesSection(Section):
+    people: bool = False
     private: Classes | None = None
     public: Classes | None = None
     public_data: str | None = None

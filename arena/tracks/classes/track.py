@@ -33,7 +33,7 @@ class ClassTrack(Track):
 
     def rules(self, resolved: ResolvedProtocol) -> dict[str, Any]:
         # The fingerprint covers which images these name, wherever they are kept.
-        elsewhere = {"private", "public", "public_data", "extra_models", "evaluator"}
+        elsewhere = {"people", "private", "public", "public_data", "extra_models", "evaluator"}
         rules = resolved.protocol.classes.model_dump(exclude=elsewhere)
         return rules | {"evaluator": identify(_evaluator(resolved))}
 
