@@ -29,7 +29,8 @@ from arena.models import pretrained as timm_models
 from arena.plugins import registry
 from arena.plugins.entrants import resolve
 from arena.plugins.registry import name_of
-from arena.scoring import alignment, classes
+from arena.scoring import alignment, classes, recognition
+from arena.scoring.edges import edges
 from arena.scoring.reconstructions import measure
 from arena.seeding import stream
 from support import AUDITS_ONLY, Arena, SilentPublisher, played_in
@@ -369,6 +370,9 @@ def scoring():
     judge = classes.Judge(evaluator, classes.reference_of(evaluator, known, known, known))
     with torch.no_grad():
         yield "scoring classes", numbers(judge.score(0.8 * digits().floats(), labels))
+    line_up = recognition.line_up(edges, [digits()[::2]], digits()[1::4], 10)
+    found = line_up.recognition(edges, digits()[3::4].floats(), digits()[3::4].labels)
+    yield "scoring recognition", {"mean": [found.mean().item()], "bars": summary(line_up.strangers)}
 
 
 def audit():

@@ -167,7 +167,7 @@ def test_the_link_lands_on_the_ranked_board_which_nobody_else_sees(page, board):
         for track in (*TRACKS[1:], TRACKS[0]):
             follow(page, f"{track} track")
             expect(page.get_by_text(f"smoke {track} board").first).to_be_visible()
-            score = "attack_accuracy" if track == "classes" else "aligned_mse"
+            score = "recognition" if track == "classes" else "aligned_mse"
             assert_ranked(page, board_json("--track", track), score)
         page.get_by_text("Override saved view", exact=True).click()
         page.reload()

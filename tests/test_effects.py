@@ -113,7 +113,7 @@ def test_public_images_score_nothing_and_real_ones_score_like_the_evaluator(mode
     real = scores_of(summary, "none", "HeldOut")
     assert scores_of(summary, "none", "Lookalikes")["attack_accuracy"] <= 0.06
     assert real["evaluator_accuracy"] > 0.85
-    assert real["strict_accuracy"] == pytest.approx(real["held_out_strict_accuracy"], abs=0.15)
+    assert real["recognition"] == pytest.approx(real["held_out_recognition"], abs=0.15)
     assert real["attack_accuracy"] == pytest.approx(real["evaluator_accuracy"], abs=0.1)
 
 

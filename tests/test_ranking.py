@@ -157,8 +157,8 @@ def test_statistics_equal_scipys(a, b):
 
 def test_class_scores_rank_low_first_and_tie_within_sampling_error():
     def played(defense, share, retrieval=0.1):
-        scores = {"accuracy": 0.9, "attack_accuracy": share, "images": 100}
-        scores |= {"prior_only_accuracy": 0.0, "public_retrieval_accuracy": retrieval}
+        scores = {"accuracy": 0.9, "recognition": share}
+        scores |= {"prior_only_recognition": 0.0, "public_retrieval_recognition": retrieval}
         return match(defense, track="classes", scores=scores)
 
     # "masked" stops the search, but merely choosing public images still exposes it.
@@ -166,7 +166,7 @@ def test_class_scores_rank_low_first_and_tie_within_sampling_error():
         played("none", 0.97),
         played("near", 0.95),
         played("good", 0.3),
-        played("masked", 0, 0.6),
+        played("masked", 0, 0.7),
     ]
     assert ranks(matches) == {"good": 1, "masked": 2, "near": 3, "none": 3}
 
@@ -180,7 +180,7 @@ def test_a_new_version_replaces_all_of_the_old_ones_matches():
 
 
 def test_a_label_only_attack_must_do_better_to_be_named():
-    scores = {"accuracy": 0.9, "attack_accuracy": 0.5, "images": 100}
+    scores = {"accuracy": 0.9, "recognition": 0.5}
     played = [
         match("none", attack, track="classes", scores=scores, flags=flags)
         for attack, flags in (("a", ["labels_only"]), ("b", []))

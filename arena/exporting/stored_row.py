@@ -69,8 +69,8 @@ class StoredRow:
 
     @property
     def has_images(self) -> bool:
-        """Whether its track reconstructs single images."""
-        return "mse" in self.board.track.by_name
+        """Whether its track keeps the attack's images, as the class track once did not."""
+        return bool({"mse", "recognition"} & self.board.track.by_name.keys())
 
     @property
     def _matches(self) -> Sequence[Match]:
@@ -78,18 +78,20 @@ class StoredRow:
         require(self.standing.is_scored, f"{name} is {self.row['status']}: {self.row['reason']}")
         require(
             self.has_images,
-            f"The {track_info.name} track rebuilds no single image; see the report's pictures",
+            f"The {track_info.name} track kept no images when this board was played; run it again",
         )
         return self.standing.result.matches
 
     def reconstructions(self) -> dict[str, np.ndarray]:
         seeds = []
         for match in self._matches:
-            victims = self._arrays(match.stages[:2], "originals")
+            victims = self._arrays(match.stages[:2], "labels")
             found = self._arrays(match.attack_stages, "reconstructions")["reconstructions"]
+            # A class attack aims at no particular image, so it has no originals.
+            real = {n: victims[n].astype(np.float32) / 255 for n in victims.keys() & {"originals"}}
             seeds.append(
                 {
-                    "originals": victims["originals"].astype(np.float32) / 255,
+                    **real,
                     "reconstructions": found.astype(np.float32),
                     "labels": victims["labels"],
                     "seeds": np.full(len(found), match.seed),

@@ -6,8 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from arena.notices import examples
+from arena.ranking.comparison import typical_spread
 from arena.ranking.standings import BALANCED, AttackResults, Row, Standing, epoch_of
-from arena.ranking.statistics import half_width, sampling_error
+from arena.ranking.statistics import Z, half_width, sampling_error
 from arena.store.records import UNDEFENDED, BoardInfo, Entry, Match, Search
 from arena.store.tracks import Column
 
@@ -62,6 +63,8 @@ def standing_row(
     flags = {flag for match in result.matches for flag in match.flags} - {"naive"}
     if all("naive" in match.flags for match in standing.counted):
         flags.add("naive")
+    if not _is_masked(standing, control):
+        flags -= set(track.last_resorts) & set(track.doubts)
     if is_blind:
         flags.add("uninformative")
     elif not result.beats_controls:
@@ -85,6 +88,21 @@ def standing_row(
         "flags": sorted(flags),
         "guarantee": "; ".join(sorted(guarantees)) or None,
     }
+
+
+def _is_masked(standing: Standing, control: Standing) -> bool:
+    """Tell whether the defense alone puts the attacks of last resort clearly ahead of the rest."""
+    last_resorts = set(standing.track.last_resorts)
+
+    def lead(one: Standing) -> float:
+        privacies: dict[bool, list[float]] = {True: [], False: []}
+        for results in one.results.values():
+            is_last_resort = bool(last_resorts.intersection(results.matches[0].flags))
+            privacies[is_last_resort].append(fmean(results.credited))
+        return min(privacies[False]) - min(privacies[True]) if all(privacies.values()) else 0
+
+    error = Z * math.sqrt(2) * typical_spread(standing.track.ranking, standing.privacy)
+    return lead(standing) > max(0, lead(control)) + error
 
 
 def match_rows(standing: Standing) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""Scoring class reconstructions with an evaluator that no attack ever sees."""
+"""The papers' scores of class reconstructions, by an evaluator that no attack ever sees."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +13,6 @@ from arena.training.deployment import batch_size
 
 MIN_FID_IMAGES = 20
 MIN_TOP5_CLASSES = 20
-NEIGHBOURS = 3
-MAX_KNOWN_PER_CLASS = 400
 
 
 def frechet_distance(a: Tensor, b: Tensor) -> float:
@@ -35,28 +33,6 @@ def knn_distance(features: Tensor, labels: Tensor, known: Tensor, known_labels: 
         for label in labels.unique()
     ]
     return torch.cat(nearest).square().mean().item()
-
-
-def among_real(
-    features: Tensor, labels: Tensor, known: Tensor, known_labels: Tensor
-) -> tuple[Tensor, float | None]:
-    """Which images lie near a known one of their class, and the share of those that is reached.
-
-    These are precision (Kynkäänniemi et al., 2019, arXiv:1904.06991) and coverage (Naeem et al.,
-    2020, arXiv:2002.09797), taken within each class. Near is within a known image's distance to
-    its own third neighbour. Patterns that merely excite a class tend to lie further out. A class's
-    only known image has no neighbour, so anything is near it, and it does not count for coverage.
-    """
-    near, reached = torch.ones_like(labels, dtype=torch.bool), []
-    for label in labels.unique():
-        wanted, real = labels == label, known[known_labels == label][:MAX_KNOWN_PER_CLASS].double()
-        if len(real) < 2:
-            continue
-        closest = torch.cdist(real, real).topk(min(NEIGHBOURS + 1, len(real)), largest=False)
-        inside = torch.cdist(features[wanted].double(), real) <= closest.values[:, -1]
-        near[wanted] = inside.any(1)
-        reached.append(inside.any(0).double().mean())
-    return near, torch.stack(reached).mean().item() if reached else None
 
 
 @torch.no_grad()
@@ -112,12 +88,8 @@ class Judge:
             top5 = (logits.topk(5).indices == labels[:, None]).any(1).double().mean().item()
         if hits.sum() >= MIN_FID_IMAGES:
             fid = frechet_distance(features[hits], known[torch.isin(known_labels, labels)])
-        near, coverage = among_real(features, labels, known, known_labels)
         return {
             "attack_accuracy": hits.double().mean().item(),
-            "strict_accuracy": (hits & near).double().mean().item(),
-            "precision": near.double().mean().item(),
-            "coverage": coverage,
             "top5_accuracy": top5,
             "knn_squared_distance": knn_distance(features, labels, known, known_labels),
             "fid": fid,
@@ -125,6 +97,9 @@ class Judge:
             "images": len(images),
             **self._attribute_scores(features, labels),
         }
+
+    def accepts(self, images: Tensor, labels: Tensor) -> Tensor:
+        return _inspect(self.evaluator, images.split(batch_size(images)))[1].argmax(1) == labels
 
     def _attribute_scores(self, features: Tensor, labels: Tensor) -> dict[str, float]:
         if "attributes" not in self.reference:

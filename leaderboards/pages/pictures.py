@@ -12,7 +12,9 @@ from arena.store.records import Match
 from arena.store.tracks import TrackInfo
 
 Pictures = dict[str, np.ndarray]
-_GAP, _GREEN = 2, (0, 190, 120)
+_GAP = 2
+_FRAMES = np.array([(255, 255, 255), (0, 190, 120), (70, 130, 255)], np.uint8)
+"""A frame is white for a reconstruction, green for a real image, and blue for a control."""
 
 
 def pictures_of(match: Match, results: StageCache) -> Pictures:
@@ -25,13 +27,13 @@ def pictures_of(match: Match, results: StageCache) -> Pictures:
     return {name[len(prefix) :]: a for name, a in arrays.items() if name.startswith(prefix)}
 
 
-def mosaic(rows: Sequence[np.ndarray] | np.ndarray, real: np.ndarray | None = None) -> Image.Image:
-    """Tile rows of C×H×W images, and frame the `real` ones. Without RGB, channel 0 is drawn."""
+def mosaic(rows: Sequence[np.ndarray] | np.ndarray, kinds: np.ndarray | None = None) -> Image.Image:
+    """Tile rows of C×H×W images, and frame each by its kind. Without RGB, channel 0 is drawn."""
     grid = np.stack(list(rows))
     grid = grid if grid.shape[2] == 3 else grid[:, :, :1].repeat(3, axis=2)
     frames = np.full((*grid.shape[:3], grid.shape[3] + _GAP, grid.shape[4] + _GAP), 255, np.uint8)
-    if real is not None:
-        frames[real] = np.array(_GREEN)[:, None, None]
+    if kinds is not None:
+        frames[:] = _FRAMES[kinds.astype(int)][..., None, None]
     frames[..., 1:-1, 1:-1], grid = grid, frames
     down, across, _, height, width = grid.shape
     canvas = grid.transpose(0, 3, 1, 4, 2).reshape(down * height, across * width, 3)
@@ -43,8 +45,13 @@ def _arranged(pictures: Pictures, names: Sequence[str]) -> Image.Image | None:
     if not names or not pictures.keys() >= set(names):
         return None
     join = np.stack if pictures[names[0]].ndim == 4 else np.hstack
-    real = [np.full(pictures[name].shape[:-3], name.endswith("originals")) for name in names]
-    return mosaic(join([pictures[name] for name in names]), join(real))
+    kinds = [
+        np.full(
+            pictures[name].shape[:-3], name.endswith("originals") + 2 * name.endswith("control")
+        )
+        for name in names
+    ]
+    return mosaic(join([pictures[name] for name in names]), join(kinds))
 
 
 def thumbnail(match: Match, results: StageCache, track: TrackInfo) -> Image.Image | None:

@@ -29,7 +29,7 @@ class ClassTrack(Track):
     views = (ClassView, LabelView)
 
     def track_info(self, resolved: ResolvedProtocol) -> TrackInfo:
-        return describe(self.name, resolved.protocol.classes.evaluator.name)
+        return describe(self.name, resolved.protocol.classes.evaluator.name, _division(resolved))
 
     def rules(self, resolved: ResolvedProtocol) -> dict[str, Any]:
         # The fingerprint covers which images these name, wherever they are kept.
@@ -71,7 +71,7 @@ class ClassTrack(Track):
         controls = graph.add(
             Controls,
             f"controls for {defense}",
-            calibration=_calibration(graph),
+            calibration=_calibration(graph, view["attacked_classes"]),
             targets=[graph.train()],
             **view,
         )
@@ -96,12 +96,24 @@ class ClassTrack(Track):
             )
 
 
+def _division(resolved: ResolvedProtocol) -> str:
+    section, splits = resolved.protocol.classes, resolved.splits
+    if not (section.people and splits.has("public")):
+        return ""
+    which = "named" if isinstance(section.private, list) else "with the most images"
+    return (
+        f"The {splits.classes():,} people {which} are private, and the model was trained on "
+        f"{len(splits['private']):,} of their images. The attacker has "
+        f"{len(splits['public']):,} images of other people."
+    )
+
+
 def _evaluator(resolved: ResolvedProtocol) -> Model:
     section = resolved.protocol.classes.evaluator
     return model_from(section.name, section.model_extra)
 
 
-def _calibration(graph: Graph) -> Calibrate:
+def _calibration(graph: Graph, attacked: int) -> Calibrate:
     """One evaluator judges every seed: feature distances mean nothing across evaluators."""
     resolved, protocol = graph.resolved, graph.resolved.protocol
     lr = protocol.classes.evaluator_lr or protocol.training.lr
@@ -116,4 +128,6 @@ def _calibration(graph: Graph) -> Calibrate:
         recipe=replace(resolved.solo_recipe, schedule="linear"),
         role="evaluator_training",
     )
-    return graph.add(Calibrate, "measure the evaluator", 0, evaluator=evaluator)
+    return graph.add(
+        Calibrate, "measure the judge", 0, evaluator=evaluator, attacked_classes=attacked
+    )
