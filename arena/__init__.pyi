@@ -10,6 +10,7 @@ from .api.defense import Phase as Phase
 from .api.defense import Reply as Reply
 from .api.defense import Step as Step
 from .api.images import Images as Images
+from .api.losses import add_loss as add_loss
 from .api.model import Model as Model
 from .api.model import SplitModel as SplitModel
 from .api.score import Score as Score

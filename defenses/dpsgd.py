@@ -130,6 +130,12 @@ class DpSgd(Defense):
         if not self.protects:
             return
         weights = [weight for weight in model.parameters() if weight.requires_grad]
+        samples = [getattr(weight, "grad_sample", None) for weight in weights]
+        require(
+            all(sample is not None and len(sample) == len(losses) for sample in samples),
+            "dpsgd needs each image's gradient, which Opacus cannot find for a weight that another "
+            "part of the sum added",
+        )
         DPOptimizer(
             torch.optim.SGD(weights),
             noise_multiplier=self.noise,

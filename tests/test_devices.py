@@ -64,7 +64,7 @@ def test_every_stage_runs_on_another_device(arena, defenses, attacks):
 @pytest.mark.parametrize(
     ("defense", "attack"),
     [
-        ("nopeek+mid+label_smoothing+attacker_aware+laplace(in_training=true)", None),
+        ("nopeek+mid+label_smoothing+attacker_aware+vq+laplace(in_training=true)", None),
         pytest.param("disco+bido+advnoise(in_training=true)+local_dp", None, marks=SLOW),
         pytest.param("dpsgd", None, marks=SLOW),
         pytest.param("gaussian_channel", "fsha", marks=SLOW),

@@ -111,6 +111,16 @@ def test_the_students_walk_beside_her_own_attacks_and_defenses(installed):
     assert {"model.pt2", "scores.csv"} < {path.name for path in Path("artifact").iterdir()}
 
 
+def test_the_walk_of_a_defense_that_learns_its_message(installed):
+    page = (ROOT / "docs" / "plugins.md").read_text()
+    section = page.partition("### Learning the message")[2].partition("\n## ")[0]
+    output = installed.follow(section.replace("quickstart", "smoke -a linear --serial"))
+    assert "codec: ok" in output
+    assert output.endswith(" 0 failed\n")
+    board = json.loads(installed.shell("arena board --format json"))
+    assert {row["defense"] for row in board} >= {"codec", "vq(codes=tune)"}
+
+
 def test_the_engineers_walk(installed):
     require_weights()
     page = (ROOT / "docs" / "audit.md").read_text()

@@ -85,8 +85,10 @@ class Defense:
     """Whether `release` also runs while the model trains."""
     tunable: ClassVar[dict[str, tuple[float, float]]]
     """The weakest and strongest value of each field that `tune` may search, its strength first."""
-    bits_per_value: int | None = None
-    """For a quantiser: the bits that each released value needs, where its type has more."""
+    bits_per_value: float | None = None
+    """For a quantiser: the bits that each value sent needs, where its type has more."""
+    values_per_code = 1
+    """For a vector quantiser: how many neighbouring channels one code stands for."""
 
     def release(self, z: Tensor, x: Tensor) -> Tensor:
         """Return what crosses the cut, given activations `z` of images `x`."""
@@ -97,7 +99,10 @@ class Defense:
         return sent
 
     def build(self, model: SplitModel, ctx: DefenseContext) -> None:
-        """Change the architecture in place. The attacker knows all that is done here."""
+        """Change the architecture in place. The attacker knows all that is done here.
+
+        Parameters and modules that are made here on `self` train with the client.
+        """
 
     def plan(self, phases: list[Phase]) -> list[Phase]:
         """Add or change training phases. The last one must use the private data."""

@@ -13,7 +13,7 @@ import torch
 
 from arena.api.attack import Attack
 from arena.api.dataset import Dataset
-from arena.api.defense import HOOKS, Defense, Step, overrides, parts, training_parts
+from arena.api.defense import HOOKS, Defense, overrides, parts, training_parts
 from arena.api.model import Model
 from arena.api.score import Score
 from arena.attacks.fsha import Fsha
@@ -28,15 +28,14 @@ from arena.engine.stages.stage import StageInputs
 from arena.errors import InputError, explain, location, require
 from arena.plugins import registry
 from arena.plugins.entrants import Entrant, instantiate, resolve
+from arena.plugins.gradients import gradient_faults
 from arena.plugins.identity import label
 from arena.plugins.importing import load_file
 from arena.seeding import stream
 from arena.store.cache import StageCache
 from arena.store.volume import Volume
 from arena.tracks.catalogue import AuditsOnly, track_of
-from arena.training.deployment import passes_gradient
 from arena.training.hooks import release_checked
-from arena.training.recipe import defense_context
 
 _BATCH = 8
 _SERVING_HOOKS = ("server_restore", "labels_to_send", "setup", "fit", "guarantee")
@@ -214,7 +213,7 @@ class _Trial:
         inputs = StageInputs(self.plan.resolved.splits, self.results)
         data = inputs.images("private")
         victim = release.deploy(inputs, data, fresh=False)
-        x, y = next(data.batches(_BATCH))
+        x = data[:_BATCH].floats()
         others = torch.cat([x[:1], data[_BATCH : 2 * _BATCH - 1].floats()])
         for part in victim.send.parts:
             with torch.no_grad():
@@ -227,25 +226,6 @@ class _Trial:
                     f"{location(part.release)}: what is sent for an image depends on the others "
                     "in its batch. Take statistics per image, as in z.flatten(1).std(1)"
                 )
-            z = victim.model.client(x).requires_grad_()
-            if part.in_training and not passes_gradient(z, release_checked(part, z, x)):
-                yield (
-                    f"{location(part.release)}: no gradient passes release(), so the client "
-                    "cannot learn. Return z + (changed - z).detach()"
-                )
-        train, classes = release.train, inputs.splits.classes()
-        model, hooks = train.blueprint.build(
-            training_parts(train.phase.defense), data, classes, x.device
-        )
-        hooks.setup(defense_context(model, data, classes, x.device))
-        z = hooks.release(model.client(x), x, training=True)
-        hooks.update(x, z)
-        features, logits = model.finish(z)
-        step = Step(x=x, y=y, z=z.contiguous(), features=features, logits=logits, progress=0.9)
-        for part in hooks.having("loss"):
-            term = torch.as_tensor(part.loss(step))
-            if not term.requires_grad and term.any():
-                yield (
-                    f"{location(part.loss)}: loss() has no gradient, so it changes nothing. "
-                    "Avoid .item(), .detach() and numpy on the way from step to the result"
-                )
+        if training_parts(release.train.phase.defense):
+            with stream("check"):
+                yield from gradient_faults(release.train.federation(inputs))

@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from arena.api.model import SplitModel
 from arena.state import capture, restore
 from arena.training.hooks import Hooks
+from arena.training.own_weights import held_by
 
 _OF_EVERY_LAYER = frozenset(vars(nn.Module()))
 
@@ -29,7 +30,9 @@ class Secrets:
         withheld = {id(one) for one in (*self.victim.modules(), *self.victim.parameters())}
         senders = (hooks.having("release") for hooks in (self.own_hooks, self.victims_hooks))
         for own, part in zip(*senders, strict=True):
-            kept = {name: value for name, value in vars(part).items() if id(value) not in withheld}
+            held = held_by(part).items()
+            weights = {name.partition("[")[0] for name, value in held if id(value) in withheld}
+            kept = {name: value for name, value in vars(part).items() if name not in weights}
             self._copy(vars(own), kept if part.in_training else {})
         for mine, layer in zip(self.own_hooks.layers, self.victims_hooks.layers, strict=True):
             if not isinstance(layer, _BatchNorm):

@@ -73,6 +73,8 @@ class Sender(nn.Module):
         super().__init__()
         self.client = client
         self.parts = list(parts)
+        self.coder = self.parts[-1] if self.parts else None
+        """The part that last changed the message, and so may declare its bits."""
         self._masks_gradient: dict[int, bool] = {}
 
     def forward(self, x: Tensor) -> Tensor:
@@ -157,7 +159,9 @@ class Trained:
         ]
         if as_in_training:
             equipment = [(part, state) for part, state in equipment if part.in_training]
-        return equip(model, equipment, data, self.classes, fit)
+        deployed = equip(model, equipment, data, self.classes, fit)
+        deployed.send.coder = deployed.send.coder or hooks.coder
+        return deployed
 
 
 @torch.enable_grad()

@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from arena.api.context import Context
 from arena.api.defense import DefenseContext, Judgement, Phase, Reply, Step
 from arena.api.images import Images
+from arena.api.losses import collecting_losses
 from arena.api.model import SplitModel
 from arena.api.servers import Turn
 from arena.errors import Diverged
 from arena.training import shards
 from arena.training.augment import augment
 from arena.training.finite import checking_later
-from arena.training.hooks import Hooks
+from arena.training.hooks import Hooks, added_loss
 from arena.training.precision import autocast, resolve_precision, shield_defenses
 from arena.training.recipe import Recipe
 from arena.training.schedules import decay, warm_up
@@ -29,6 +30,8 @@ from arena.training.server import Server
 DIVERGED_LOSS = 1000.0
 ALARM = "alarm_step"
 """The curve that gets one point if a detector stops the training."""
+ADDED_LOSS = "added_loss"
+"""The curve of what a defense gave to `add_loss`."""
 
 
 @dataclass
@@ -161,9 +164,10 @@ class Federation:
         if empty := len(batch) == 0:
             batch = Images(torch.zeros_like(self.data.pixels[:2]), self.data.labels.new_zeros(2))
         x, y = augment(batch.floats(), self.recipe.augment), batch.labels
-        with self.autocast():
-            z = client.model.client(x)
-        z = hooks.release(z.float(), x, training=True)
+        with collecting_losses() as terms:
+            with self.autocast():
+                z = client.model.client(x)
+            z = hooks.release(z.float(), x, training=True)
         hooks.update(x, z)
         # On other data the client trains alone, and has no server to suspect.
         wary = self.phase.data == "private" and bool(hooks.having("judge_gradient"))
@@ -179,6 +183,9 @@ class Federation:
             decay=decay(progress, self.recipe.schedule),
         )
         losses = answer.losses + hooks.loss(step)
+        if terms := terms + answer.terms:
+            losses = losses + (added := added_loss(terms, step))
+            self._log(ADDED_LOSS, torch.as_tensor(added).mean())
         client.model.zero_grad()
         hooks.backward(0 * losses if empty else losses, client.model)
         judgement: Judgement = "step"

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from arena.api.defense import Defense, DefenseContext, Judgement, Reply, Step, overrides
+from arena.api.losses import Terms
 from arena.api.model import SplitModel
 from arena.errors import Diverged, StageError, location
 from arena.training.finite import require_finite
@@ -21,6 +22,8 @@ class Hooks:
         self.parts = list(parts)
         self.layers: list[nn.Module] = []
         """The layers that their `build` added to the model."""
+        self.coder: Defense | None = None
+        """The last part whose `build` decided what the client's layers put out."""
 
     def having(self, *hooks: str) -> list[Defense]:
         return [part for part in self.parts if overrides(part, *hooks)]
@@ -43,19 +46,10 @@ class Hooks:
             part.update(x, z.detach().contiguous())
 
     def loss(self, step: Step) -> Tensor | float:
-        total: Tensor | float = 0.0
-        for part in self.having("loss"):
-            term = part.loss(step)
-            blame = f"{location(part.loss)}: loss() returned"
-            if not isinstance(term, Tensor | float | int):
-                raise StageError(f"{blame} {type(term).__name__}; return a scalar tensor")
-            if isinstance(term, Tensor) and term.shape not in ((), (1,), step.y.shape):
-                raise StageError(f"{blame} shape {tuple(term.shape)}; return a scalar tensor")
-            require_finite(
-                torch.as_tensor(term), (Diverged, f"{blame} NaN or infinity"), step.logits
-            )
-            total = total + term
-        return total
+        return sum(
+            _checked_term(part.loss(step), f"{location(part.loss)}: loss() returned", step)
+            for part in self.having("loss")
+        )
 
     def backward(self, losses: Tensor, model: SplitModel) -> None:
         (self.having("backward") or [Defense()])[0].backward(losses, model)
@@ -81,12 +75,26 @@ class Hooks:
                 )
         return max(answers, key=_JUDGEMENTS.index)
 
-    def guarantee(self) -> str | None:
+    def guarantee(self, added_loss: bool = False) -> str | None:
         """A part's proof is void if another also learnt from the images, in ways it cannot know."""
         learners = self.having("update", "loss", "backward", "labels_to_send", "judge_gradient")
         learners += [part for part in self.having("release") if part.in_training]
+        learners += self.having("build") if added_loss else []
         alone = [part for part in self.parts if all(other is part for other in learners)]
         return "; ".join(str(text) for part in alone if (text := part.guarantee())) or None
+
+
+def added_loss(terms: Terms, step: Step) -> Tensor | float:
+    return sum(_checked_term(term, f"{where}: add_loss() got", step) for where, term in terms)
+
+
+def _checked_term(term: Tensor | float, blame: str, step: Step) -> Tensor | float:
+    if not isinstance(term, Tensor | float | int):
+        raise StageError(f"{blame} {type(term).__name__}; give a scalar tensor")
+    if isinstance(term, Tensor) and term.shape not in ((), (1,), step.y.shape):
+        raise StageError(f"{blame} shape {tuple(term.shape)}; give a scalar tensor")
+    require_finite(torch.as_tensor(term), (Diverged, f"{blame} NaN or infinity"), step.logits)
+    return term
 
 
 def message_of(part: Defense, z: Tensor, x: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from arena.errors import location, require
 from arena.seeding import stream
 from arena.training.hooks import Hooks
 from arena.training.layout import to_channels_last
+from arena.training.own_weights import adopt, held_by, weights_of
 from arena.training.precision import Precision
 from arena.training.schedules import Schedule
 
@@ -54,8 +55,15 @@ class Blueprint:
             model = SplitModel(self.model, self.cut, data.shape, classes)
             ctx = defense_context(model, data[:0], classes, torch.device("cpu"))
             own = set(model.modules())
+            held = [value for part in hooks.parts for value in held_by(part).values()]
+            earlier = [weight for value in (model, *held) for weight in weights_of(value)]
             for part in hooks.parts:
+                last = list(model.client.children())[-1:]
                 part.build(model, ctx)
+                declares = part.bits_per_value is not None and not overrides(part, "release")
+                if declares or list(model.client.children())[-1:] != last:
+                    hooks.coder = part
+            adopt(model, hooks.parts, earlier)
         hooks.layers = [layer for layer in model.modules() if layer not in own]
         to_channels_last(model, device)
         return model, hooks

@@ -6,6 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from arena.api.losses import Terms, collecting_losses
 from arena.api.model import SplitModel
 from arena.api.servers import Turn
 from arena.training.precision import autocast
@@ -19,6 +20,8 @@ class Answer:
     task: Tensor
     features: Tensor
     logits: Tensor
+    terms: Terms
+    """What a defense's layers on the server gave to `add_loss`."""
 
 
 class Server:
@@ -28,11 +31,11 @@ class Server:
         self.model, self.precision = model, precision
 
     def turn(self, turn: Turn) -> Answer:
-        with autocast(self.precision, turn.z.device):
+        with autocast(self.precision, turn.z.device), collecting_losses() as terms:
             features, logits = self.model.finish(turn.z)
         features, logits = features.float(), logits.float()
         task = F.cross_entropy(logits, turn.y, reduction="none")
-        return Answer(task, task, features, logits)
+        return Answer(task, task, features, logits, terms)
 
     def state(self) -> Any:
         """Return what must survive an interruption, besides the model."""

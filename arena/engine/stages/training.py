@@ -13,7 +13,7 @@ from arena.engine.stages.moments import Moment, Recording
 from arena.engine.stages.stage import Stage, StageInputs
 from arena.state import capture, snapshot
 from arena.training.deployment import Trained, accuracy
-from arena.training.federated import Federation
+from arena.training.federated import ADDED_LOSS, Federation
 from arena.training.hooks import Hooks
 from arena.training.recipe import Blueprint, Recipe
 
@@ -68,7 +68,8 @@ class Train(Stage[TrainingLog, States]):
         self.play(federation, inputs)
         model, hooks = federation.clients[0].model, federation.clients[0].hooks
         kept = States(final=_state(model, hooks), moments=recording.moments)
-        guarantee = None if self._follows_private_phase() else hooks.guarantee()
+        added_loss = ADDED_LOSS in inputs.ctx.curves
+        guarantee = None if self._follows_private_phase() else hooks.guarantee(added_loss)
         return TrainingLog(curves=dict(inputs.ctx.curves), guarantee=guarantee), kept
 
     def federation(self, inputs: StageInputs) -> Federation:
