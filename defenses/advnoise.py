@@ -30,6 +30,7 @@ class AdversarialNoise(Defense):
     steps: int = 2000
     in_training: bool = False
     tunable = {"epsilon": (0.01, 10.0)}
+    fit_ignores = ("epsilon",)
 
     def __post_init__(self) -> None:
         require(self.epsilon >= 0, "epsilon must be at least 0")

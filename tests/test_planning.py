@@ -132,8 +132,10 @@ def test_neither_the_order_of_arrival_nor_an_interruption_changes_the_board(
         taken.append(None)
         if len(taken) % 17 == 0:
             raise KeyboardInterrupt
-        ready = schedule._ready
-        return schedule.open[ready.pop(dice.randrange(len(ready)))[1]] if ready else None
+        if not schedule.ready:
+            return None
+        schedule.ready.remove(key := dice.choice(sorted(schedule.ready)))
+        return schedule.open[key]
 
     monkeypatch.setattr(Schedule, "take", take_any)
     arena.out, found = tmp_path / "shuffled", None

@@ -1,15 +1,20 @@
 """A search finds the strongest setting within the budget, on validation images alone."""
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arena import Defense, InputError, register, require, results
+from arena import Defense, InputError, check, register, require, results
 from arena.cli.main import main
+from arena.defenses.advnoise import AdversarialNoise
+from arena.engine.stages.stage import StageInputs
+from arena.errors import Diverged
 from arena.leaderboards.pages.report import Report
 from arena.leaderboards.tables.listing import board_table
 from arena.plugins.entrants import resolve, with_values
@@ -17,9 +22,8 @@ from arena.plugins.ranges import Range, declared
 from arena.plugins.registry import built_in
 from arena.ranking.boards import boards_of
 from arena.store.records import Search
-from arena.tracks.activations.tuning_trial import TuningTrial
-from arena.tracks.track import TrialScores
-from support import SilentPublisher, info, match, matches_of, ranked, rows
+from arena.tracks.activations.tuning_trial import Guided, GuideTrial, Priced, PriceTrial
+from support import SilentPublisher, info, last_planned_group, match, matches_of, ranked, rows
 
 
 @dataclass
@@ -40,16 +44,33 @@ class Dial(Defense):
 
 
 @pytest.fixture
+def arena(arena):
+    """By plain MSE, even a token attack clearly beats the guess, so that rows are ranked."""
+    arena.prepare = functools.partial(arena.prepare, activations__rank_by="mse")
+    return arena
+
+
+@pytest.fixture
 def dial(monkeypatch):
     """Trials whose figures follow from the setting, so that the right choice is known."""
 
-    def run(tuning_trial, inputs):
-        (part,) = tuning_trial.release.parts or [Dial(a=0)]
-        lost = part.a * part.b * part.notch / part.ease
-        return TrialScores(0.9 - lost / 100, part.a * part.notch / part.ease), None
+    def setting(trial):
+        (part,) = trial.parts or [Dial(a=0)]
+        if not part.release(torch.ones(()), None).isfinite():
+            raise Diverged("too strong")
+        return part
+
+    def price(trial, inputs):
+        part = setting(trial)
+        return Priced(0.9 - min(80, part.a * part.b * part.notch / part.ease) / 100, 10**8), None
+
+    def guide(trial, inputs):
+        part = setting(trial)
+        return Guided(part.a * part.notch / part.ease), None
 
     register("dial")(Dial)
-    monkeypatch.setattr(TuningTrial, "run", run)
+    monkeypatch.setattr(PriceTrial, "run", price)
+    monkeypatch.setattr(GuideTrial, "run", guide)
 
 
 def tuned(arena, spec, **settings):
@@ -62,7 +83,7 @@ def tuned(arena, spec, **settings):
     ("spec", "key", "least", "most"),
     [
         ("dial(a=tune)", "a", 2.85, 3),
-        ("dial(a=tune(5, 0))", "a", 2.95, 3),
+        ("dial(a=tune(5, 0))", "a", 2.9, 3),
         ("dial(ease=tune(0.01, 10))", "ease", 1 / 3, 0.35),
         ("dial(a=0.25, notch=tune(1, 100))", "notch", 12, 12),
     ],
@@ -116,12 +137,48 @@ def test_a_setting_that_diverges_is_too_strong_but_one_that_breaks_fails(arena, 
     assert tuned(arena, "dial(a=tune, diverges_at=0.0)")[0].failed > 0
 
 
+def test_a_setting_that_breaks_beyond_the_declared_range_is_only_too_strong(arena, dial):
+    summary, row, _ = tuned(arena, "dial(a=tune, ease=1000.0, breaks_at=500.0)")
+    assert (summary.failed, row["status"]) == (0, "ranked")
+    assert 450 < row["parameters"]["a"] < 500
+
+
+def test_a_row_and_its_table_say_that_a_parameter_has_no_effect(arena, dial):
+    summary, row, search = tuned(arena, "dial(a=tune, breaks_at=tune(200, 900))")
+    assert (search.idle, "no_effect" in row["flags"]) == (["breaks_at"], True)
+    assert any("no_effect" in note for note in board_table(boards_of(summary.played)[0]).notes)
+
+
+@pytest.mark.parametrize("hook", ["release", "loss"])
+def test_the_check_finds_a_declared_strength_that_does_nothing(hook):
+    hooks = {
+        "release": lambda self, z, x: z + torch.randn_like(z),
+        "loss": lambda self, step: self.weight * (step.z.mean() - 1e3).relu(),
+    }
+    fields = {"__annotations__": {"weight": float}, "weight": 1.0, "tunable": {"weight": (0.1, 9)}}
+    with pytest.raises(AssertionError, match=r"weight does nothing\. At 0\.1 and at 9"):
+        check(dataclass(type("Deaf", (Defense,), fields | {hook: hooks[hook]}))())
+
+
+def test_a_surrogate_is_fitted_once_for_a_whole_search_and_is_the_victims_own(arena, monkeypatch):
+    fits, fit = [], AdversarialNoise.fit
+    monkeypatch.setattr(AdversarialNoise, "fit", lambda *own: fits.append(1) or fit(*own))
+    tournament = arena.prepare(["advnoise(epsilon=tune(0.1, 1))"])
+    tournament.play(serial=True)
+    assert len(fits) <= 4  # The others are the chosen victim's, its replica's and the attacker's.
+    planned = last_planned_group(tournament)
+    inputs = StageInputs(tournament.plan.resolved.splits, tournament.output.results)
+    trial = next(one for one in planned.tuning_trials if one.release.key == planned.release.key)
+    sent = trial.victim(inputs).send(planned.release.victims(inputs).floats())
+    torch.testing.assert_close(sent, inputs.tensors(planned.release)["activations"])
+
+
 def test_a_value_refused_midway_fails_its_row_and_no_other(arena, dial):
     @register("picky")
     @dataclass
     class Picky(Dial):
         def __post_init__(self):
-            require(not 1.5 < self.a < 50, "not that one")
+            require(not 1.5 < self.a < 9, "not that one")
 
     summary = arena.play(["picky(a=tune)", "laplace"])
     board = rows(summary)
@@ -146,7 +203,8 @@ def test_a_row_tuned_for_another_budget_holds_no_other_to_its_seeds():
 def test_several_parameters_find_more_than_one_alone_and_replay_alike(arena, dial):
     summary, row, search = tuned(arena, "dial(a=tune, b=tune)")
     assert row["parameters"]["a"] * row["parameters"]["b"] <= 3
-    assert row["parameters"]["a"] == max(p.score for p in search.points if p.accuracy >= 0.87) > 3
+    fitting = [point.score or 0 for point in search.points if point.accuracy >= 0.87]
+    assert row["parameters"]["a"] == max(fitting) > 3
     assert tuned(arena, "dial(a=tune, b=tune)")[0].run == 0
     assert (
         b"Every setting that was tried" in Report(boards_of(summary.played)).files()["report.html"]
@@ -163,14 +221,15 @@ def test_no_choice_rests_on_the_test_images_or_the_scored_ones(arena, tmp_path):
             test.labels.copy_(test.labels.flip(0))
         summary = tournament.play(serial=True)
         trained = [s for s in tournament.plan.stages.values() if s.kind == "train"]
-        assert [stage.label for stage in trained] == ["train none"]
+        assert [stage.label for stage in trained] == ["train none", "train the client alone"]
         (search,) = {id(m.search): m.search for m in matches_of(summary) if m.search}.values()
         return search, rows(summary)["laplace(scale=tune)"]
 
     (search, row), (spoilt, other) = choose(False), choose(True)
     assert search == spoilt
     assert row["accuracy"] != other["accuracy"]
-    assert len({point.score for point in search.points}) == len(search.points) > 5
+    scores = [point.score for point in search.points if point.score]
+    assert len(search.points) > len(set(scores)) == len(scores) > 1
     typed = rows(
         arena.play(
             [f"laplace(scale={row['parameters']['scale']})"],
@@ -182,17 +241,18 @@ def test_no_choice_rests_on_the_test_images_or_the_scored_ones(arena, tmp_path):
     assert len({r["mse"] for name, r in typed.items() if name != "none"}) == 1
 
 
-def test_a_strength_that_shapes_training_needs_about_six_trainings(arena, monkeypatch):
-    def run(tuning_trial, inputs):
-        return TrialScores(
-            0.9 - sum(part.alpha for part in tuning_trial.release.parts) / 100, 1.0
-        ), None
+def test_the_chosen_setting_is_one_of_the_few_that_were_trained(arena, monkeypatch):
+    def price(trial, inputs):
+        return Priced(0.9 - sum(part.alpha for part in trial.parts) / 300, 500), None
 
-    monkeypatch.setattr(TuningTrial, "run", run)
+    monkeypatch.setattr(PriceTrial, "run", price)
+    monkeypatch.setattr(GuideTrial, "run", lambda trial, _: (Guided(trial.parts[0].alpha), None))
     tournament = arena.prepare(["nopeek(alpha=tune)"], training__epochs=1)
-    row = rows(tournament.play(serial=True))["nopeek(alpha=tune)"]
-    assert 2.6 < row["parameters"]["alpha"] <= 3
-    assert sum(stage.kind == "train" for stage in tournament.plan.stages.values()) == 1 + 6
+    summary = tournament.play(serial=True)
+    (search,) = (match.search for match in matches_of(summary) if match.search)
+    trainings = [s for s in tournament.plan.stages.values() if s.label.startswith("train nopeek")]
+    assert len(trainings) == len(search.points) <= 4
+    assert search.points_lost == pytest.approx(3, abs=1)
 
 
 def test_tune_searches_every_listed_strength_and_names_what_has_none(dial, monkeypatch, capsys):
@@ -203,9 +263,6 @@ def test_tune_searches_every_listed_strength_and_names_what_has_none(dial, monke
     printed = capsys.readouterr()
     assert "at most" in printed.out
     assert "no `tunable` strength: plain" in printed.err
-    monkeypatch.setattr(
-        TuningTrial, "run", lambda tuning_trial, inputs: (TrialScores(0.9, 1.0), None)
-    )
     assert main([*run, "--serial"]) == 0
     assert set(results().board().defense) == {"none", "plain", "dial(a=tune, b=2.0)"}
 
@@ -213,7 +270,7 @@ def test_tune_searches_every_listed_strength_and_names_what_has_none(dial, monke
 @pytest.mark.parametrize(
     ("spec", "settings", "message"),
     [
-        ("laplace(scale=tune)", {"data__validation": 0}, "data.validation=0.1"),
+        ("laplace(scale=tune)", {"data__validation": 0}, "data.validation above 0"),
         ("dropout(p=tune(0, 1))", {}, "below 1"),
         ("laplace(scale=tune(1, 1))", {}, "must differ"),
         ("laplace(scale=tune(1))", {}, r"tune\(a, b\)"),
@@ -250,8 +307,14 @@ def test_a_range_runs_from_end_to_end_in_order(start, width, rising):
     assert all((a < b) == rising for a, b in itertools.pairwise(values))
 
 
+@given(st.sampled_from([(0, 0.95), (1, 0.005), (-0.001, -1), (1, 0.5)]), st.floats(0, 1.5))
+def test_a_value_gives_its_position_back(ends, position):
+    own = Range(*ends, whole=False, ordered=True, is_open=True)
+    assert own.position(own.at(position)) == pytest.approx(position, abs=0.01)
+
+
 def test_a_price_within_sampling_error_of_the_edge_is_flagged():
-    search = Search(guide="", chosen={"a": 1}, budget=3.0, points_lost=2.0, limit=None, points=[])
+    search = Search(guide="", chosen={"a": 1}, budget=3.0, points_lost=3.3, limit=None, points=[])
     played = [
         match("none", accuracy=0.98),
         *(match(f"typed {a}", accuracy=a) for a in (0.98, 0.952, 0.948, 0.9)),
@@ -265,5 +328,5 @@ def test_a_price_within_sampling_error_of_the_edge_is_flagged():
         "typed 0.948": ("over_budget", ["near_budget"]),
         "typed 0.9": ("over_budget", []),
         "tuned 0.94": ("ranked", []),
-        "tuned 0.88": ("ranked", ["worse_on_test"]),
+        "tuned 0.88": ("over_budget", []),
     }

@@ -85,6 +85,8 @@ class Defense:
     """Whether `release` also runs while the model trains."""
     tunable: ClassVar[dict[str, tuple[float, float]]]
     """The weakest and strongest value of each field that `tune` may search, its strength first."""
+    fit_ignores: ClassVar[tuple[str, ...]] = ()
+    """`setup` and `fit` never use these fields, so a search over them fits only once."""
     bits_per_value: float | None = None
     """For a quantiser: the bits that each value sent needs, where its type has more."""
     values_per_code = 1

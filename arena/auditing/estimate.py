@@ -15,7 +15,7 @@ from arena.auditing.model.cuts import Cut
 from arena.auditing.planning.release import ANSWERS, GUIDE_IMAGES, MOST_DRAWS
 from arena.auditing.planning.track import ResolvedAudit
 from arena.engine.planning.planner import MatchGroup, Plan
-from arena.engine.planning.searching import HALVINGS_WITHOUT_TRAINING
+from arena.engine.planning.searching import USUAL_GUIDED, USUAL_TRIALS
 from arena.notices import duration
 from arena.seeding import stream
 from arena.toolkit import Inverter, as_map, batch_size
@@ -86,9 +86,8 @@ def _contest_seconds(group: MatchGroup, pace: _Pace) -> float:
     seconds *= 2  # Unless a copy is exact, each budget is doubled at least once.
     if group.defense.ranges:
         answers = min(ANSWERS, MOST_DRAWS * len(resolved.splits["auxiliary"]))
-        answers += sum(len(resolved.splits.roles.get(role, ())) for role in ("private", "test"))
-        each = answers * pace.server + 16 * pace.decoder
-        seconds += (HALVINGS_WITHOUT_TRAINING + 1) * each + 2 * GUIDE_IMAGES * pace.forward
+        seconds += USUAL_TRIALS[False] * answers * (pace.forward + 2 * pace.server)
+        seconds += USUAL_GUIDED * (16 * pace.decoder + GUIDE_IMAGES * pace.forward)
     return seconds
 
 

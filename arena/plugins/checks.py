@@ -31,6 +31,7 @@ from arena.plugins.entrants import Entrant, instantiate, resolve
 from arena.plugins.gradients import gradient_faults
 from arena.plugins.identity import label
 from arena.plugins.importing import load_file
+from arena.plugins.strength import idle_strengths
 from arena.seeding import stream
 from arena.store.cache import StageCache
 from arena.store.volume import Volume
@@ -108,6 +109,8 @@ def faults(plugin: Any) -> list[str]:
             except Exception as error:
                 found.append(explain(error))
         where = _definition(plugin)
+        if isinstance(plugin, Defense) and not found:
+            found += idle_strengths(plan)
         if second.play() or second.fingerprints() != first.fingerprints():
             found.append(
                 f"{where}: the same seed gave two different results. Draw from the global "

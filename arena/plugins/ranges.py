@@ -10,6 +10,7 @@ from arena.errors import InputError, require
 WORD = "tune"
 _LOGARITHMIC_RATIO = 10
 _DIGITS = 3
+_MOST_DECADES = 4
 
 
 @dataclass(frozen=True)
@@ -29,21 +30,63 @@ class Range:
     whole: bool
     ordered: bool
     """Whether `start` is known to be the weaker end."""
+    is_open: bool = False
+    """A declared range goes on beyond its strongest end, where one that was typed stops."""
+
+    @property
+    def _is_logarithmic(self) -> bool:
+        low, high = sorted(map(abs, (self.start, self.stop)))
+        return self.start * self.stop > 0 and high >= _LOGARITHMIC_RATIO * low
+
+    @property
+    def _growth(self) -> float:
+        """Beyond the range, the value's logarithm keeps this slope, so it never crosses zero."""
+        if self._is_logarithmic:
+            return math.log(self.stop / self.start)
+        return (self.stop - self.start) / self.stop if self.stop else 0
+
+    @property
+    def usual_slope(self) -> float:
+        """A price usually grows as the square of a strength, so its logarithm has this slope."""
+        return 2 * abs(self._growth) if self._is_logarithmic else 5
 
     def at(self, position: float) -> float:
-        """The value at a position from 0 to 1, rounded so that it can be typed again."""
-        low, high = sorted(map(abs, (self.start, self.stop)))
-        if position in (0, 1):
+        """Return the value at a position, rounded so that it can be typed again.
+
+        The range runs from position 0 to 1.
+        """
+        position = position if self.is_open else min(position, 1)
+        if position in (0, 1) or self.start == self.stop:
             value = self.stop if position else self.start
-        elif self.start * self.stop > 0 and high >= _LOGARITHMIC_RATIO * low:
-            value = self.start * (self.stop / self.start) ** position
+            return round(value) if self.whole else float(value)
+        if self._is_logarithmic or position > 1:
+            value = self.stop * math.exp(self._growth * (position - 1))
         else:
             value = self.start + (self.stop - self.start) * position
         if self.whole:
-            return round(value)
+            return round(value) if position < 1 else round(value) or round(self.stop)
         # A narrow range far from zero needs more digits to be told apart.
-        digits = _DIGITS + max(0, int(math.log10(high / abs(self.stop - self.start))))
-        return float(value if position in (0, 1) else f"{value:.{digits}g}")
+        narrowness = max(abs(self.start), abs(self.stop)) / abs(self.stop - self.start)
+        return float(f"{value:.{_DIGITS + max(0, int(math.log10(narrowness)))}g}")
+
+    def position(self, value: float) -> float:
+        if value == self.start:
+            return 0
+        share = (value - self.start) / (self.stop - self.start) if self.stop != self.start else 0
+        if (self._is_logarithmic or share > 1) and value * self.stop > 0:
+            return 1 + math.log(value / self.stop) / self._growth
+        return share if value or not self._is_logarithmic else math.inf
+
+    def holds(self, value: float) -> bool:
+        return min(self.start, self.stop) <= value <= max(self.start, self.stop)
+
+    def further(self, position: float) -> float:
+        """Return where a search may go once this position fits: to ten times the strength."""
+        if not (self.is_open and self._growth):
+            return position
+        tenfold = math.log(10) / abs(self._growth)
+        # A whole number may count steps or layers, and so cost time in proportion.
+        return min(position + tenfold, 1 + tenfold * (1 if self.whole else _MOST_DECADES))
 
 
 def number_type(plugin: type, key: str) -> type | None:
@@ -82,4 +125,4 @@ def range_of(plugin: type, key: str, tune: Tune, shown: str) -> Range:
     require(not whole or start % 1 == stop % 1 == 0, f"{shown}: the ends must be whole numbers")
     if own and (start < stop) != (own[0] < own[1]):
         start, stop = stop, start
-    return Range(start, stop, whole, ordered=own is not None)
+    return Range(start, stop, whole, ordered=own is not None, is_open=not tune.ends)

@@ -162,7 +162,7 @@ def _price_error(standing: Standing, info: BoardInfo, images: int | None) -> flo
 
 def _price_flags(standing: Standing, lost: float, info: BoardInfo) -> set[str]:
     if standing.searches or standing.name == UNDEFENDED or not info.test_images:
-        return {search.limit for search in standing.searches if search.limit}
+        return {flag for search in standing.searches for flag in search.flags}
     is_near = abs(lost - info.accuracy_budget) <= _price_error(standing, info, info.test_images)
     return {"near_budget"} if is_near else set()
 
@@ -173,6 +173,8 @@ def _verdict(
     """Say whether the entry keeps to both budgets. The reason tells what its price does not."""
     validated, reasons = _validated_price(standing), []
     is_over = (lost if validated is None else validated) > info.accuracy_budget
+    if standing.searches:  # A search aims at the budget, and lands on either side of it.
+        is_over &= any(search.limit == "nothing_fits" for search in standing.searches)
     if validated is not None and not is_over:
         # Half of all fair searches overspend a little on other images, so only a sure miss counts.
         counts = info.test_images, info.image_counts.get("validation")

@@ -153,11 +153,12 @@ class Effort:
 
 @dataclass(frozen=True)
 class Point:
-    """One setting that a search tried, on validation images. Without figures, it diverged."""
+    """One setting that a search tried, on validation images. Without an accuracy, it diverged."""
 
     parameters: dict[str, Number]
     accuracy: float | None
     score: float | None
+    """The guide attacks only the settings among which privacy may decide."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,6 +173,12 @@ class Search:
     """The price is measured on validation images."""
     limit: Literal["nothing_fits", "all_fits"] | None
     points: list[Point]
+    idle: list[str] = field(default_factory=list)
+    """These parameters changed neither the price nor the privacy."""
+
+    @property
+    def flags(self) -> list[str]:
+        return ["no_effect"] * bool(self.idle) + ([self.limit] if self.limit else [])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,26 +1,16 @@
 """What the engine asks of a track."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from arena.api.attack import Attack
 from arena.api.defense import Defense, is_detector, overrides, shapes_training
+from arena.api.score import Score
 from arena.engine.protocol.schema import Protocol
 from arena.engine.stages.graph import Graph, PlannedMatch, ResolvedProtocol
-from arena.engine.stages.stage import Stage
 from arena.errors import require
 from arena.plugins.entrants import Entrant
 from arena.store.tracks import TrackInfo
-
-
-@dataclass(frozen=True)
-class TrialScores:
-    """What one setting of a defense gave on validation images."""
-
-    accuracy: float
-    score: float
-    """The ranking score under a cheap attack."""
 
 
 class Track:
@@ -56,8 +46,8 @@ class Track:
         """The matches of one defense and seed, given only what `graph.values` tells."""
         raise NotImplementedError
 
-    def tuning_trial(self, graph: Graph) -> Stage[TrialScores, Any]:
-        """The stage by which a search judges a setting. Only the catalogue's guide needs it."""
+    def guide(self, resolved: ResolvedProtocol) -> tuple[Attack, Score]:
+        """Return the short attack and the score by which a search compares settings."""
         raise NotImplementedError
 
 

@@ -26,7 +26,8 @@ FLAGS = {
     "images could put it on the other side; tune it instead",
     "nothing_fits": "no setting that was tried fits the budget, so the cheapest is shown; move the "
     "range",
-    "all_fits": "even the strongest end of the range fits the budget; widen the range",
+    "all_fits": "even the strongest setting that the range allows fits the budget",
+    "no_effect": "a tuned parameter changed neither accuracy nor privacy at the settings tried",
 }
 LEARNT_SHARE = 1 / 3
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")

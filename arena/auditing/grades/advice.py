@@ -93,7 +93,7 @@ def _on_defense(row: Row, before: Row) -> str:
     text = f"At “{row['cut']}”, {defense_name(row)}"
     if row["tuned"]:
         fits = "nothing_fits" not in row["flags"]
-        which = "strongest setting found to keep" if fits else "mildest setting, since none keeps"
+        which = "most private setting found at" if fits else "mildest setting, since none keeps"
         text += f", is the {which} {row['tuned_for_agreement']:.0%} agreement. It"
     if row["agreement"] is not None:
         what = "nearest neighbours" if row["agreement_of"] == "neighbours" else "answers"

@@ -70,7 +70,7 @@ class Finding:
             "defense": worst[0].defense,
             "attack": plain and plain.attack,
             **{name: means.pop(name) for name in (*_PLAIN, *_UTILITY)},
-            "flags": _once([*flags, search.limit] if search and search.limit else flags),
+            "flags": _once([*flags, *search.flags] if search else flags),
             "errors": _once(f"{m.attack} failed. {m.error}" for m in matches if m.error),
             "severity": INCONCLUSIVE if reasons and found is Grade.none else found.name,
             "doubts": reasons,

@@ -31,7 +31,8 @@ _COLUMNS = [
 _FLAGS = FLAGS | track_info.FLAGS
 _FLAGS |= {
     "nothing_fits": "no setting that was tried keeps the agreement, so the mildest is shown",
-    "all_fits": "even the strongest end of the range keeps the agreement; widen the range",
+    "all_fits": "even the strongest setting that the range allows keeps the agreement",
+    "no_effect": "a tuned parameter changed neither the agreement nor what a short attack found",
 }
 
 

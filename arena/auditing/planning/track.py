@@ -8,6 +8,7 @@ from typing import Any, cast
 from arena.api.attack import Attack
 from arena.api.audit_views import AttributeView, LinkageView
 from arena.api.defense import Defense, Phase, overrides, parts
+from arena.api.score import Score
 from arena.api.views import ActivationView
 from arena.attacks.linear import Linear
 from arena.auditing.grades.grading import CONTROL
@@ -25,7 +26,6 @@ from arena.store.tracks import TrackInfo
 from arena.tracks.activations import track_info
 from arena.tracks.activations.doubling import Doubling, double_budgets, doubling_of
 from arena.tracks.activations.stages import Guess, Measure
-from arena.tracks.activations.tuning_trial import TuningTrial
 from arena.tracks.catalogue import view_of
 from arena.tracks.track import Track
 
@@ -90,10 +90,8 @@ class AuditTrack(Track):
     def track_info(self, resolved: ResolvedProtocol) -> TrackInfo:
         return track_info.describe(self.name, {}, RANKING, DOUBLINGS)
 
-    def tuning_trial(self, graph: Graph) -> TuningTrial:
-        assert isinstance(graph, AuditGraph)
-        name, score = f"try {graph.defense.label}", track_info.BUILT_IN[RANKING]
-        return graph.add(TuningTrial, name, release=graph.given(), guide=Linear(), score=score)
+    def guide(self, resolved: ResolvedProtocol) -> tuple[Attack, Score]:
+        return Linear(), track_info.BUILT_IN[RANKING]
 
     def planned_matches(
         self, graph: Graph, attacks: Sequence[Entrant[Attack]]

@@ -6,14 +6,15 @@ reaches the same stages. `Plan` calls it again only for the groups that a new re
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from arena.api.attack import Attack
 from arena.api.defense import Defense
-from arena.engine.planning.searching import Broken, SettingSearch
+from arena.engine.planning.searching import SettingSearch
+from arena.engine.planning.trials import Broken, Trials
 from arena.engine.stages.graph import Graph, PlannedMatch, ResolvedProtocol, Unfinished
 from arena.engine.stages.release import Release
 from arena.engine.stages.stage import AnyStage, lineage
@@ -53,6 +54,10 @@ class PlannedGroup:
     client_alone: Release | None = None
     tuning_trials: Sequence[AnyStage] = ()
     """A search chooses the defense's setting by these stages."""
+    ventures: Sequence[AnyStage] = ()
+    """These trials lie beyond a declared range. If one fails, its setting is too strong."""
+    expected: Mapping[AnyStage, int] = field(default_factory=dict)
+    """A search that is under way will probably add so many stages like each of these."""
     search: Search | None = None
     most_to_come: int = 0
     """A bound on the stages that results may yet add."""
@@ -72,20 +77,27 @@ def plan(graph: Graph, group: MatchGroup) -> PlannedGroup:
     if group.settled:
         chosen = with_values(group.defense, group.settled.chosen)
         return replace(_planned_group(replace(graph, defense=chosen), group), search=group.settled)
-    searcher = SettingSearch(graph, group.guide)
+    trials = Trials(graph, group.guide)
+    searcher = SettingSearch(trials)
     try:
-        chosen, search = searcher.run()
+        search = searcher.run()
     except (Unfinished, Broken):
         stand_in = group.graph(graph.resolved, group.defense, group.seed)
         planned_group = _planned_group(stand_in, group)
-        per_trial = len(stand_in.phases) + 2
-        most = planned_group.most_to_come + len(stand_in.known) + searcher.most_trials * per_trial
-        awaited = frozenset(graph.awaited)
-        return replace(
-            planned_group, awaited=awaited, tuning_trials=searcher.stages, most_to_come=most
+        further = sum(trials.typical(*searcher.to_come(most=True)).values())
+        # The chosen setting is one that was tried, so its training is no further stage.
+        playing = {stage: 1 for stage in stand_in.known.values() if stage.kind != "train"}
+        planned_group = replace(
+            planned_group,
+            awaited=frozenset(graph.awaited),
+            expected=trials.typical(*searcher.to_come(most=False)) | playing,
+            most_to_come=planned_group.most_to_come + len(stand_in.known) + further,
         )
-    planned_group = _planned_group(replace(graph, defense=chosen), group)
-    return replace(planned_group, tuning_trials=searcher.stages, search=search)
+    else:
+        chosen = with_values(group.defense, search.chosen)
+        planned_group = _planned_group(replace(graph, defense=chosen), group)
+        planned_group = replace(planned_group, search=search)
+    return replace(planned_group, tuning_trials=trials.stages, ventures=trials.ventures)
 
 
 def _planned_group(graph: Graph, group: MatchGroup) -> PlannedGroup:
@@ -112,6 +124,8 @@ class Plan:
         self.errors: dict[str, str | None] = {}
         """For each stage that has ended, why it failed."""
         self.groups: dict[MatchGroup, PlannedGroup] = {}
+        self.wanted_by: dict[str, MatchGroup] = {}
+        """For each stage, this is the group that wanted it first."""
         self._checked: set[str] = set()
         self._waiting: dict[str, list[MatchGroup]] = defaultdict(list)
         self._code: Memory = {}
@@ -176,7 +190,8 @@ class Plan:
 
     def was_too_strong(self, stage: AnyStage) -> bool:
         """A setting that diverged has told its search what it needed, and is no failure."""
-        if not self._diverged(stage):
+        ventures = lineage(*(one for planned in self.groups.values() for one in planned.ventures))
+        if not self._diverged(stage) and all(one.key != stage.key for one in ventures):
             return False
         played = [
             planned_group
@@ -225,6 +240,7 @@ class Plan:
         for key in planned_group.awaited:
             self._waiting[key].append(group)
         added = list(islice(reversed(self.stages.values()), len(self.stages) - before))
+        self.wanted_by |= {stage.key: group for stage in added}
         return [stage for stage in reversed(added) if not self._has_ended(stage, searches)]
 
     def _has_ended(self, stage: AnyStage, searches: bool) -> bool:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 
 from arena.engine.planning.metering import Meter, TooLong
 from arena.engine.planning.planner import MatchGroup, Plan
-from arena.engine.planning.searching import HALVINGS
 from arena.engine.stages.execution import Request, execute
 from arena.engine.stages.graph import ResolvedProtocol
 from arena.engine.stages.release import Sending
@@ -41,10 +40,7 @@ def expected_stages(plan: Plan, groups: Sequence[MatchGroup]) -> dict[AnyStage, 
         alone = filter(None, [planned.client_alone])
         for stage in lineage(planned.release, *ends, *planned.tuning_trials, *alone):
             counts.setdefault(stage.key, (stage, 1))
-        if planned.is_provisional:  # A search goes on with trials like its latest.
-            control = {stage.key for stage in lineage(planned.tuning_trials[0])}
-            latest = lineage(planned.tuning_trials[-1])
-            counts |= {s.key: (s, HALVINGS + 1) for s in latest if s.key not in control}
+        counts |= {stage.key: (stage, count) for stage, count in planned.expected.items()}
     return {stage: count for key, (stage, count) in counts.items() if key not in plan.errors}
 
 

@@ -8,7 +8,7 @@ from arena.data.splits import Splits
 from arena.engine.planning.planner import MatchGroup, Plan
 from arena.engine.protocol.schema import ResourcesSection
 from arena.engine.runners.progress import Progress
-from arena.engine.runners.schedule import Schedule
+from arena.engine.runners.schedule import Outlook, Schedule
 from arena.engine.stages.execution import Request
 from arena.engine.stages.stage import AnyStage, Kind
 from arena.store.cache import StageCache
@@ -39,17 +39,18 @@ class Job:
         on_settled: Callable[[AnyStage, list[MatchGroup]], None] = lambda *_: None,
     ) -> Self:
         """`on_settled` hears of each stage that ends, and of the groups then planned anew."""
-        progress = Progress(plan.open, lambda: plan.may_grow)
+        progress, outlook = Progress(plan.open, lambda: plan.may_grow), Outlook(plan)
 
         def settled(stage: AnyStage, error: str | None) -> list[AnyStage]:
             replanned, added = plan.settle(stage, error)
+            outlook.update(replanned)
             progress.add(added)
             progress.settled(stage, error, too_strong=bool(error) and plan.was_too_strong(stage))
             on_settled(stage, replanned)
             return added
 
         return cls(
-            schedule=Schedule(plan.open, settled),
+            schedule=Schedule(plan.open, settled, outlook),
             splits={resolved.splits.fingerprint: resolved.splits for resolved in plan.protocols},
             results=plan.cache,
             resources=plan.resolved.protocol.resources,

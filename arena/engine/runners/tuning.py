@@ -138,7 +138,7 @@ def run_with_tune(job: Job, session: Session) -> None:
     else:
         check_nodes(job.results.volume)
     slots = max(1, sum(allotment.slots(*size, requests.values()) for size in sizes))
-    job.progress.slots = slots = min(slots, job.resources.slots or slots)
+    job.progress.slots = job.schedule.slots = slots = min(slots, job.resources.slots or slots)
 
     def resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
         request = Request(**config["request"])

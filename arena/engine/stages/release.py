@@ -17,7 +17,7 @@ from arena.training.costs import bytes_sent, client_macs, server_macs
 from arena.training.deployment import Deployed, accuracies, accuracy
 from arena.training.interception import Intercepted, intercept
 
-ATTACKED, ANSWERS, MOST_DRAWS = 128, 4000, 8
+ATTACKED, GUIDE_IMAGES, ANSWERS, MOST_DRAWS = 64, 256, 2000, 8
 
 
 class TuningImages(NamedTuple):
@@ -115,7 +115,8 @@ class Release(SendingTrained[Price, Released]):
     def tuning_images(self, inputs: StageInputs) -> TuningImages:
         validation = inputs.images("validation")
         draws = min(MOST_DRAWS, math.ceil(ANSWERS / len(validation)))
-        return TuningImages(validation, draws, validation[:ATTACKED], inputs.images("auxiliary"))
+        auxiliary = inputs.splits["auxiliary"][:GUIDE_IMAGES].to(inputs.ctx.device)
+        return TuningImages(validation, draws, validation[:ATTACKED], auxiliary)
 
     def warm_up(self, victim: Deployed, inputs: StageInputs) -> None:
         accuracy(victim, inputs.images("test"))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from arena.api.attack import Attack
+from arena.api.score import Score
 from arena.api.views import ActivationView, ArchitectureView, PriorView
 from arena.engine.stages.graph import Graph, PlannedMatch, ResolvedProtocol
 from arena.engine.stages.release import SendingTrained
@@ -16,7 +17,7 @@ from arena.store.tracks import TrackInfo
 from arena.tracks.activations.doubling import budget_of, double_budgets, doubling_of
 from arena.tracks.activations.stages import Guess
 from arena.tracks.activations.track_info import column_of, describe, scores_of
-from arena.tracks.activations.tuning_trial import TuningTrial, tuning_trial_of
+from arena.tracks.activations.tuning_trial import short_refiner
 from arena.tracks.track import Track, require_no_preparation, require_public_images
 
 MIN_HELD_OUT, MAX_HELD_OUT = 4, 256
@@ -82,8 +83,9 @@ class ActivationTrack(Track):
                     most_to_come=2 * (doublings + 1 - len(doubling.levels)) * bool(doubling.effort),
                 )
 
-    def tuning_trial(self, graph: Graph) -> TuningTrial:
-        return tuning_trial_of(graph)
+    def guide(self, resolved: ResolvedProtocol) -> tuple[Attack, Score]:
+        score = scores_of(resolved.scores)[resolved.protocol.activations.rank_by]
+        return short_refiner(resolved), score
 
 
 def guesses(graph: Graph, role: str) -> Guess:
