@@ -5,9 +5,6 @@ guess, the miss at the cut, and the miss's gradient in pixels. Three small layer
 pixels. A training step holds images in all rounds at once, and uses Muon (Jordan et al., 2024).
 If held-out images gain by it, the last round is repeated, and plain descent on the miss follows.
 
-Where a defense mirrors, moves or relights each image at random, the decoder draws the image as it
-was encoded, not a blend. That raises its plain error and lowers its aligned one.
-
 Departures from Muon: float32, four Newton–Schulz steps, a momentum of 0.9 and no weight decay.
 """
 
@@ -19,7 +16,7 @@ from arena import ActivationView, Attack, Context, register, require
 from arena.toolkit import train_decoder
 
 
-@register("refiner", version=2)
+@register("refiner", version=3)
 @dataclass
 class Refiner(Attack):
     """A linear guess, corrected in `rounds` by a network that checks it through the client.

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torchvision.transforms import RandomPerspective
 
 from arena import Defense, DefenseContext, SplitModel, register, require
 
@@ -52,6 +53,47 @@ def patches(x: Tensor) -> Tensor:
     return x
 
 
+def tiles(x: Tensor) -> Tensor:
+    """Shuffles 4×4 tiles."""
+    size = (x.shape[2] // 4, x.shape[3] // 4)
+    cut = F.unfold(x, size, stride=size)
+    order = draw(x, 1, 1, 16).argsort(2).expand_as(cut)
+    return F.fold(cut.gather(2, order), x.shape[2:], size, stride=size)
+
+
+def swirl(x: Tensor) -> Tensor:
+    """Turns the middle by up to a radian, and the rim hardly at all."""
+    grid = F.affine_grid(torch.eye(2, 3, device=x.device)[None], [1, *x.shape[1:]], False)
+    places = torch.view_as_complex(grid)
+    turned = places * (1j * draw(x, 1, 1, 1) * (-2 * places.abs() ** 2).exp()).exp()
+    return F.grid_sample(x, torch.view_as_real(turned), "bicubic", "reflection", False).clamp(0, 1)
+
+
+def strips(x: Tensor) -> Tensor:
+    """Cuts three uneven strips, shuffles them, and turns the first upside down."""
+
+    def cut(image: Tensor) -> Tensor:
+        side = image.shape[2]
+        pieces = image.tensor_split([side // 5, 5 * side // 9], 2)
+        first, *others = (pieces[index] for index in torch.randperm(3).tolist())
+        return torch.cat([first.flip(1), *others], 2)
+
+    return torch.stack(list(map(cut, x)))
+
+
+def curve(x: Tensor) -> Tensor:
+    """Looks each grey level up in a random rising table, which passes no gradient."""
+    slopes = F.interpolate(1 + draw(x, 0.8, 1, 5), 256, mode="linear")[:, 0].cumsum(1)
+    levels = (255 * x.clamp(0, 1)).round().long().flatten(1)
+    return (slopes / slopes[:, -1:]).gather(1, levels).view_as(x)
+
+
+def key(x: Tensor) -> Tensor:
+    """Permutes the values and flips their signs, always in the same way."""
+    order = torch.randperm(x[0].numel(), generator=torch.Generator().manual_seed(0)).to(x.device)
+    return (x.flatten(1)[:, order] * (1 - order % 2 * 2)).view_as(x)
+
+
 CHANGES: dict[str, Callable[[Tensor], Tensor]] = {
     "mirror": lambda x: sometimes(x, x.flip(3)),
     "shift": shift,
@@ -63,6 +105,12 @@ CHANGES: dict[str, Callable[[Tensor], Tensor]] = {
     "gamma": lambda x: x.clamp_min(1e-6) ** (2 ** draw(x, 1)),
     "elastic": elastic,
     "patches": patches,
+    "tiles": tiles,
+    "swirl": swirl,
+    "strips": strips,
+    "curve": curve,
+    "perspective": lambda x: torch.stack(list(map(RandomPerspective(0.3, p=1), x))),
+    "key": key,
 }
 
 
@@ -105,3 +153,12 @@ class FakeClient(Changing):
 
     def build(self, model: SplitModel, ctx: DefenseContext) -> None:
         model.client.insert(0, Change(self.changes))
+
+
+@register("fake_cut")
+@dataclass
+class FakeCut(Changing):
+    """Changes the activations as if they were an image."""
+
+    def release(self, z: Tensor, x: Tensor) -> Tensor:
+        return Change(self.changes).forward(z)

@@ -321,14 +321,10 @@ def inverters():
 
 
 def decoders():
-    """`train_decoder` on each of its paths: by position, flat, and following a changed image."""
+    """`train_decoder` on each of its paths: by position, flat, and on a cropped map."""
     images = digits().floats()[::2]
     client = toys.Smooth().blocks(1)[0].eval().requires_grad_(False)
     order = torch.randperm(6 * 6 * 6)
-
-    def changed(x):
-        x = torch.where(torch.rand(len(x), 1, 1, 1) < 0.5, x.flip(3), x)
-        return client(x + 0.4 * torch.rand(len(x), 1, 1, 1) - 0.2)
 
     def noisy(x):
         return client(x) + 0.02 * torch.randn(len(x), 6, 6, 6)
@@ -337,7 +333,6 @@ def decoders():
         "noisy": (noisy, client),
         "shuffled": (lambda x: noisy(x).flatten(1)[:, order].view(-1, 6, 6, 6), client),
         "cropped": (lambda x: client(x)[..., :5, :5], client),
-        "changed": (changed, changed),
     }
     for name, (encode, bare) in encoders.items():
         with stream(name):

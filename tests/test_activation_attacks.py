@@ -144,7 +144,7 @@ def test_hiding_is_not_protecting(real):
     plain = played["none", "linear"].scores["mse"]
     assert len(played) == 6
     for (name, _), match in played.items():
-        assert match.scores["mse"] <= 1.6 * plain
+        assert match.scores["mse"] <= 1.02 * plain
         assert ("secret" in match.flags) == name.startswith(("Secret", "Unseeded")), name
         if "Offset" in name:
             assert match.scores["mse"] == pytest.approx(plain, rel=1e-3)

@@ -47,10 +47,6 @@ def error(attack, images, encode, client=None):
     return mse(attack.run(view_of(images, encode, client), Context()), images[:VICTIMS]).mean()
 
 
-def mirrored_at_random(x):
-    return torch.where(torch.rand(len(x), 1, 1, 1, device=x.device) < 0.5, x.flip(3), x)
-
-
 def test_it_beats_ridge_regression(images, client):
     assert error(Refiner(60, width=24), images, client) < 0.8 * error(Linear(), images, client)
 
@@ -94,20 +90,6 @@ def test_the_adaptive_attacker_beats_the_naive_one(images, client):
 
     adaptive, naive = (error(small(2, adaptive=a), images, encode, client) for a in (True, False))
     assert adaptive < 0.5 * naive
-
-
-@pytest.mark.parametrize("inside", [False, True], ids=["released", "in the client"])
-def test_a_random_mirror_gives_a_mirror_image_and_no_blend(images, inside):
-    client = nn.PixelUnshuffle(4)
-
-    def encode(x):
-        return client(mirrored_at_random(x))
-
-    guesses = small(3).run(view_of(images, encode, encode if inside else client), Context())
-    truths = images[:VICTIMS]
-    nearest = torch.minimum(mse(guesses, truths), mse(guesses, truths.flip(3))).mean()
-    blend = mse((truths + truths.flip(3)) / 2, truths).mean()
-    assert nearest < 0.5 * blend
 
 
 @pytest.mark.parametrize(
@@ -163,15 +145,12 @@ class StrictDevice(FakeDevice):
 
 
 @pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
-@pytest.mark.parametrize(
-    "change", [torch.clone, pytest.param(mirrored_at_random, marks=pytest.mark.slow)]
-)
-def test_a_step_never_waits_for_the_device(images, change, monkeypatch):
+def test_a_step_never_waits_for_the_device(images, monkeypatch):
     adam = sys.modules[torch.optim.Adam.__module__]
     monkeypatch.setattr(adam, "_device_dtype_check_for_fused", lambda *_: None)
     with StrictDevice() as device:
         ctx = Watching(lambda: device.syncs, ELSEWHERE)
-        view = view_of(images[:64].to(ELSEWHERE), lambda x: F.pixel_unshuffle(change(x), 2))
+        view = view_of(images[:64].to(ELSEWHERE), lambda x: F.pixel_unshuffle(x, 2))
         assert small(3).run(view, ctx).device == ELSEWHERE
     assert ctx.counts[0] == ctx.counts[2] > 0  # The first step draws pairs too.
 

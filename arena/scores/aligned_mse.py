@@ -9,7 +9,7 @@ from arena.scoring.alignment import align, exposed_half
 from arena.scoring.pixels import exactly, mse
 
 
-@register("aligned_mse", version=1)
+@register("aligned_mse", version=2)
 @dataclass
 class AlignedMse(Score):
     """The error of the more exposed half of the images, with mirrors, warps and colours undone."""

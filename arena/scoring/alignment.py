@@ -12,9 +12,9 @@ from arena.scoring.changes import inside, places, recolour, sample, smooth, with
 from arena.scoring.pixels import mse
 from arena.scoring.warps import find_warps
 
-# About 1.4 grey levels in 255, which nobody sees. Without a floor, one perfect image would take
-# the geometric mean to zero. `refiner` reaches it on undefended digits.
-ERROR_FLOOR = 3e-5
+# This is a PSNR of 40 dB, nearer to the original than a good JPEG is. A smaller error protects
+# nothing either, and must neither set a rank nor inflate a ratio.
+ERROR_FLOOR = 1e-4
 _MAX_SHARPENING = 0.6  # This undoes bilinear resampling, but not a real blur.
 _INPAINTING = ((0.02, 1.0), (0.12, 0.002))  # Each has a reach, in sides, and a weight.
 _CHUNK_VALUES, _CHUNK_IMAGES = 2**18, 32

@@ -71,11 +71,10 @@ class RoundDecoder(nn.Module):
         feedback: Feedback | None,
         rounds: int,
         width: int,
-        bounded: bool = True,
     ) -> None:
         super().__init__()
         self.start, self.start_error, self.feedback = start, start_error, feedback
-        self.rounds, self.bounded = rounds, bounded
+        self.rounds = rounds
         self.cells = _working_cells(start.cells)
         self.on_cut = self.cells is start.cells
         channels, pixels = start.standardise.channels, self.cells.channels
@@ -117,7 +116,7 @@ class RoundDecoder(nn.Module):
     def forward(self, progress: Progress, rounds: Tensor) -> Progress:
         """Play one round. `rounds` says which one, for each image or for all of them."""
         z, guesses, memory = progress
-        guesses = guesses.clamp(0, 1) if self.bounded else guesses
+        guesses = guesses.clamp(0, 1)
         bias, gain, stride = self.by_round[rounds].split([memory.shape[1], 1, 1], 1)
         standard = self.start.standardise(z)
         inputs = [memory, self.cells.split(_PIXEL_GAIN * (guesses - 0.5))]

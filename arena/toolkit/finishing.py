@@ -10,15 +10,10 @@ from torch import Tensor
 from arena.scoring.pixels import mse
 from arena.toolkit.decoder import RoundDecoder
 from arena.toolkit.pairs import Pairs
-from arena.toolkit.variants import lit_like
 
 NEGLIGIBLE = 1e-5
 _JUDGES, _ROUND_GAIN, _DESCENT_GAIN = 32, 0.98, 0.97
 _DESCENTS_PER_ROUND, _STRIDE, _MOMENTUM = 3, 0.15, 0.8
-
-
-def held_out_errors(guesses: Tensor, targets: Tensor, bounded: bool) -> Tensor:
-    return mse(guesses.clamp(0, 1) if bounded else lit_like(guesses, targets), targets)
 
 
 @torch.no_grad()
@@ -31,7 +26,7 @@ def finished(decoder: RoundDecoder, held_out: Pairs, spare: int) -> Callable[[Te
 
     def error(guesses: Tensor) -> float:
         # The geometric mean keeps a few hopeless images from hiding what the others gain.
-        errors = held_out_errors(guesses, targets, decoder.bounded)
+        errors = mse(guesses.clamp(0, 1), targets)
         return (errors + NEGLIGIBLE).log().mean().exp().item()
 
     later = islice(decoder.guesses(z), decoder.rounds - 1, decoder.rounds + spare)
@@ -58,7 +53,7 @@ def _descend(
     assert decoder.feedback
     velocity = torch.zeros_like(guesses)
     for step in range(steps):
-        guesses = guesses.clamp(0, 1) if decoder.bounded else guesses
+        guesses = guesses.clamp(0, 1)
         velocity = decoder.feedback(z, guesses)[1].add(velocity, alpha=_MOMENTUM)
         guesses = guesses.add(velocity, alpha=stride * (1 - step / steps))
     return guesses

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from arena.toolkit.decoder import Progress, RoundDecoder
-from arena.toolkit.first_guess import FirstGuess
 from arena.toolkit.pairs import PairSource
 from arena.training.deployment import batch_size
 
@@ -18,10 +17,8 @@ class Pipeline:
     learns to repeat that round.
     """
 
-    def __init__(
-        self, decoder: RoundDecoder, source: PairSource, first: FirstGuess, size: int
-    ) -> None:
-        self.decoder, self.source, self.first, self.size = decoder, source, first, size
+    def __init__(self, decoder: RoundDecoder, source: PairSource, size: int) -> None:
+        self.decoder, self.source, self.size = decoder, source, size
         places = torch.arange(decoder.rounds * size, device=source.images.device)
         self.rounds = places // size
         entering = max(1, size // _LAST_ROUND_STEPS)
@@ -36,7 +33,7 @@ class Pipeline:
         """Every image's next guess and the last round's polished ones, with their targets."""
         targets, *fields = self.running
         progress: Progress = self.decoder(Progress(*fields), self.rounds)
-        if not self.waiting:  # Encoding and aiming cost less in larger batches.
+        if not self.waiting:  # Encoding costs less in larger batches.
             steps = max(1, min(_STEPS_PER_DRAW, batch_size(targets) // self.size))
             drawn = (x.split(self.size) for x in self._draw(steps * self.size))
             self.waiting += map(list, zip(*drawn, strict=True))
@@ -47,7 +44,7 @@ class Pipeline:
         return torch.cat([guesses, polished]), torch.cat([targets, targets[-self.size :]])
 
     def _draw(self, count: int) -> list[Tensor]:
-        z, targets = self.first.for_training(self.source.draw(count))
+        z, targets = self.source.draw(count)
         return [_joined(x) for x in (targets, *self.decoder.begin(z))]
 
 

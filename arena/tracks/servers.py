@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 
 from arena.api.attack import Attack
+from arena.api.context import begin_attempt
 from arena.api.defense import Defense, training_parts
 from arena.api.images import Images
 from arena.api.model import SplitModel, evaluating
@@ -21,11 +22,13 @@ from arena.plugins.entrants import Entrant
 from arena.scoring.answers import checked_images, still_improving
 from arena.seeding import stream, stream_seed
 from arena.store.tracks import Note, TrackInfo
+from arena.tracks.activations.attempt import Answer, best_answer
 from arena.tracks.activations.stages import Attacked, Reconstruct, Reconstructions
 from arena.tracks.activations.track import guesses
 from arena.tracks.activations.track_info import describe
 from arena.tracks.secrets import Secrets
 from arena.tracks.track import Track, comes_late, require_no_preparation
+from arena.tracks.unmasking import PROBES, unmasked
 from arena.training.deployment import Sender, in_batches
 from arena.training.federated import Federation
 from arena.training.recipe import defense_context
@@ -73,35 +76,59 @@ class ServerAttack(Reconstruct):
         return inputs.splits["private"][: self.release.victim_count].to(inputs.ctx.device)
 
     def run(self, inputs: StageInputs) -> tuple[Attacked, Reconstructions]:
+        """If the defense has a disguise, the whole training is also played without it."""
+        best, clone = self._play(inputs, disguised=True)
+        with unmasked(clone, inputs.images("auxiliary")[:PROBES].floats()) as has_disguise:
+            if has_disguise:
+                begin_attempt(inputs.ctx, "plain ", {})
+                answers = [best, self._play(inputs, disguised=False)[0]]
+                best = best_answer(answers, self.victims(inputs), inputs.ctx)
+        return Attacked(best.flags), Reconstructions(
+            reconstructions=best.reconstructions, rehearsed=best.rehearsed, loops={}
+        )
+
+    def _play(self, inputs: StageInputs, disguised: bool) -> tuple[Answer, Sender]:
         train, victims = self.training(inputs), self.victims(inputs)
         auxiliary, attack = inputs.images("auxiliary"), copy.deepcopy(self.attack)
         inputs.ctx.precision = self.release.train.precision_used(inputs)
-        with stream(self.seed, train.name):
-            federation = train.federation(inputs)
-            model, hooks = federation.clients[0].model, federation.clients[0].hooks
-            with stream(self.seed, "attacker"):
-                attacker = self.attacker(federation, attack, train, inputs)
-                common = ServerView(
-                    activations=torch.zeros(0, *model.cut_shape, device=inputs.ctx.device),
-                    labels=victims.labels[:0],
-                    auxiliary=auxiliary.floats(),
-                    auxiliary_labels=auxiliary.labels.clone(),
-                    classes=inputs.splits.classes(),
-                    clone=attacker.clone,
-                )
-                attacker.attack.begin(attacker.view(common), inputs.ctx)
-            federation.server = attacker
-            train.play(federation, inputs)
-        with torch.no_grad(), evaluating(model):
-            sent = in_batches(lambda x: hooks.release(model.client(x), x, True), victims.floats())
-        attacker.secrets.learn()
-        view = attacker.view(replace(common, activations=sent, labels=victims.labels.clone()))
-        images = checked_images(attack.run(view, inputs.ctx), tuple(victims.pixels.shape), attack)
+        with ExitStack() as stack:
+            with stream(self.seed, train.name):
+                federation = train.federation(inputs)
+                with stream(self.seed, "attacker"):
+                    attacker = self.attacker(federation, attack, train, inputs)
+                    for sender in () if disguised else (attacker.clone, *_rerouted(federation)):
+                        stack.enter_context(unmasked(sender, auxiliary[:PROBES].floats()))
+                    model, hooks = federation.clients[0].model, federation.clients[0].hooks
+                    common = ServerView(
+                        activations=torch.zeros(0, *model.cut_shape, device=inputs.ctx.device),
+                        labels=victims.labels[:0],
+                        auxiliary=auxiliary.floats(),
+                        auxiliary_labels=auxiliary.labels.clone(),
+                        classes=inputs.splits.classes(),
+                        clone=attacker.clone,
+                    )
+                    attacker.attack.begin(attacker.view(common), inputs.ctx)
+                federation.server = attacker
+                train.play(federation, inputs)
+            originals = victims.floats()
+            with torch.no_grad(), evaluating(model):
+                sent = in_batches(lambda x: hooks.release(model.client(x), x, True), originals)
+            attacker.secrets.learn()
+            view = attacker.view(replace(common, activations=sent, labels=victims.labels.clone()))
+            images = checked_images(attack.run(view, inputs.ctx), tuple(originals.shape), attack)
         flags = ["unconverged"] * still_improving(inputs.ctx.curves.get("objective", []))
-        flags += ["bypassed"] * (train is not self.release.train)
-        return Attacked(flags), Reconstructions(
-            reconstructions=images, rehearsed=images[:0], loops={}
-        )
+        flags += ["bypassed"] * (train is not self.release.train or not disguised)
+        return Answer(images, images[:0], flags, inputs.ctx.curves), attacker.clone
+
+
+def _rerouted(federation: Federation) -> Iterator[Sender]:
+    """Have each client send through a `Sender`, since only there can a disguise be taken off."""
+    for client in federation.clients:
+        parts = [part for part in client.hooks.having("release") if part.in_training]
+        sender = Sender(client.model.client, parts)
+        if parts:
+            vars(client.hooks)["release"] = lambda z, x, training, send=sender: send(x)
+        yield sender
 
 
 def _spare(

@@ -75,6 +75,7 @@ class Sender(nn.Module):
         self.parts = list(parts)
         self.coder = self.parts[-1] if self.parts else None
         """The part that last changed the message, and so may declare its bits."""
+        self.released = nn.Identity()  # A hook on it sees what each part released.
         self._masks_gradient: dict[int, bool] = {}
 
     def forward(self, x: Tensor) -> Tensor:
@@ -88,7 +89,7 @@ class Sender(nn.Module):
             # gradient passes straight through (Athalye et al., 2018).
             if z.requires_grad and self._masks(index, z, sent):
                 sent = sent.detach() + (z - z.detach())
-            z = sent
+            z = self.released(sent)
         return z
 
     def message(self, x: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
-"""Running an attack on activations, so that no secret of the victim's can pass for privacy."""
+"""Running an attack on activations, so that no secret and no disguise can pass for privacy."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from arena.scores.mse import Mse
 from arena.scoring.answers import checked_images, still_improving
 from arena.scoring.reconstructions import measure
 from arena.seeding import random_state, set_random_state, stream
+from arena.tracks.unmasking import PROBES, unmasked
 from arena.training.deployment import Sender, Wire, in_batches
 from arena.training.interception import Intercepted, could_have_sent, intercept
 
@@ -29,6 +31,19 @@ class Answer:
     rehearsed: Tensor
     """The reconstructions of the attacker's own held-out images."""
     flags: list[str]
+    curves: dict[str, list[float]]
+
+
+def best_answer(answers: Sequence[Answer], victims: Images, ctx: Context) -> Answer:
+    """Choose by the aligned error, or at its floor by the plain one, and keep that run's curves."""
+
+    def errors(answer: Answer) -> list[float]:
+        found, originals = answer.reconstructions.to(ctx.device), victims.floats()
+        return [measure(score, found, originals).summary for score in (AlignedMse(), Mse())]
+
+    best = min(answers, key=errors) if len(answers) > 1 else answers[0]
+    ctx.curves = best.curves
+    return best
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,25 +65,30 @@ class Attempt:
     ) -> Answer:
         """Attack through the attacker's `own_copy` of the client and the defense.
 
-        A message that the server restores is attacked both ways, and the better result stands:
-        restoring may lose something, and packing may hide the layout.
+        A message that the server restores is also attacked as it was sent: restoring may lose
+        something, and packing may hide the layout. A defense with a disguise is also attacked
+        without it. The best result stands.
         """
-        answer = self._unmask("", intercepted, own_copy, victims_copy)
-        if not (
-            self.reads_messages and any(overrides(p, "server_restore") for p in own_copy.parts)
-        ):
-            return answer
-        originals, curves, victim = self.victims.floats(), self.ctx.curves, Wire(victims_copy())
-        raw = self._unmask("wire ", intercept(victim, originals), Wire(own_copy), lambda: victim)
-        errors = [
-            measure(AlignedMse(), a.reconstructions, originals).summary for a in (raw, answer)
-        ]
-        if errors[0] < errors[1]:
-            return raw
-        self.ctx.curves = curves
-        return answer
+        originals, victims_copy = self.victims.floats(), cache(victims_copy)
+        draws = random_state()
+        answers = [self._attack("", intercepted, own_copy, victims_copy)]
+        if self.reads_messages and any(overrides(p, "server_restore") for p in own_copy.parts):
+            wire = Wire(victims_copy())
+            sent = intercept(wire, originals)
+            answers.append(self._attack("wire ", sent, Wire(own_copy), lambda: wire))
+        images = self.auxiliary[:PROBES].floats()
+        with unmasked(own_copy, images) as disguised:
+            if disguised:
+                with unmasked(victim := victims_copy(), images):
+                    sent = intercept(victim, originals)
+                    set_random_state(draws)
+                    plain = self._attack("plain ", sent, own_copy, victims_copy)
+                secret = "secret" in answers[0].flags and "secret" not in plain.flags
+                flags = [*plain.flags, *["secret"] * secret, "bypassed"]
+                answers.append(replace(plain, flags=flags))
+        return best_answer(answers, self.victims, self.ctx)
 
-    def _unmask(
+    def _attack(
         self,
         form: str,
         intercepted: Intercepted,
@@ -113,7 +133,7 @@ class Attempt:
                 self.ctx.curves = first_curves
         if still_improving(self.ctx.curves.get("objective", [])):
             flags.append("unconverged")
-        return Answer(guesses, rehearsed, flags)
+        return Answer(guesses, rehearsed, flags, self.ctx.curves)
 
     def _invert(self, name: str, encode: Sender, sent: list[Tensor]) -> list[Tensor]:
         """The reconstructions of the held-out images, and then of each batch that was `sent`."""

@@ -20,7 +20,7 @@ from arena.scoring.sampling import pseudo_values
 from arena.seeding import stream_seed
 from arena.store.tracks import RECOVERED
 from arena.tracks.activations.attempt import Attempt
-from arena.tracks.activations.track_info import is_disguised, recovered
+from arena.tracks.activations.track_info import recovered
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ class Measure(Stage[Measured, MatchPictures]):
         summaries[RECOVERED] = recovered(summaries, self.ranks_by, scores[self.ranks_by])
         summaries |= self.attempt.release.circumstances(inputs)
         samples = pseudo_values(scores[self.ranks_by], measured[self.ranks_by].per_image, originals)
-        flags = [*inputs.values(self.attempt).flags, *["disguised"] * is_disguised(summaries)]
+        flags = inputs.values(self.attempt).flags
         values = Measured(scores=summaries, samples=samples, flags=flags, rehearsal=rehearsal)
         return values, MatchPictures(
             originals=victims.pixels,

@@ -32,24 +32,11 @@ _RECOVERED = Column(
     shown="always",
 )
 CONVERGED_GAIN = 0.03
-DISGUISED_RATIO = 4.0
 FLAGS = {
-    "disguised": f"the plain MSE is over {DISGUISED_RATIO:g} times the aligned one, so the defense "
-    "mostly mirrors, moves or recolours the images, or hides only a few of them",
-    "bypassed": "the defense, or a part of it, can do nothing against this attacker, as with noise "
-    "that is added only after training or a detector of forged gradients",
+    "bypassed": "the defense, or a part of it, can do nothing against this attacker, as with a "
+    "mere disguise, noise that is added only after training, or a detector of forged gradients",
     "secret": "the defense rests on a fixed secret, and is scored as if the attacker had learnt it",
 }
-
-
-def is_disguised(scores: Mapping[str, float]) -> bool:
-    """The two also differ widely for a mere guess, so the attack must have found something."""
-    guessed = min(scores[f"{guess}_aligned_mse"] for guess in GUESSES)
-    return (
-        DISGUISED_RATIO * scores["aligned_mse"] < scores["mse"]
-        and scores["aligned_mse"] < guessed / 2
-        and scores["mse"] > guessed / 50  # A picture that is plainly right is in no disguise.
-    )
 
 
 def recovered(scores: Mapping[str, float], name: str, score: Score) -> float:

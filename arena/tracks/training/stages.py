@@ -17,6 +17,7 @@ from arena.toolkit.pairs import Pairs, is_random
 from arena.toolkit.ridge import LinearDecoder
 from arena.tracks.training.repeats import received
 from arena.tracks.training.replay import Kept, kept_moments, replay
+from arena.tracks.unmasking import PROBES, unmasked
 from arena.training.deployment import Deployed, Sender, in_batches
 from arena.training.interception import Intercepted, intercept
 
@@ -56,8 +57,9 @@ class Screen(Stage[Worst, None]):
             return replay([kept[index] for index in moments], inputs, crowd, fresh=False).send
 
         def error(moments: Sequence[int]) -> float:
-            with stream("screen"):  # Every candidate meets the same noise.
-                found = _linear_error(sender(moments), crowd)
+            # Every candidate meets the same noise.
+            with stream("screen"), unmasked(send := sender(moments), crowd[:PROBES].floats()):
+                found = _linear_error(send, crowd)
             inputs.ctx.log("linear_error", found)
             return found
 
