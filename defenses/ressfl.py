@@ -3,7 +3,8 @@
 As in the authors' code, the server's body is transferred too (unless `transfer_server` is
 false), and a frozen client's BatchNorm statistics still follow the private data.
 
-Departure: the expert's last epoch is transferred, not the one with the best test accuracy.
+Departures: the expert's last epoch is transferred, not the one with the best test accuracy. In a
+short transfer the inverter learns more often than on every fifth turn, unless `every` is given.
 """
 
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from arena.defenses.bottleneck import Bottleneck
 from arena.toolkit import Level
 
 
-@register("ressfl", version=1)
+@register("ressfl", version=2)
 @dataclass
 class ResSFL(Defense):
     """Attacker-aware pre-training with a bottleneck on a source task, then transfer.
@@ -37,39 +38,63 @@ class ResSFL(Defense):
     client_lr: float = 0.005
     warmup_steps: int = 2000
     transfer_server: bool = True
-    tunable = {"weight": (0.03, 100.0), "channels": (64, 1)}
+    source_weight: float | None = None
+    """The weight in pre-training, or else `weight`. If it is given, all weights share an expert."""
+    server_lr: float | None = None
+    every: int | None = None
+    inverter_lr: float | None = None
+    inverter_batch: int | None = None
+    tunable = {"weight": (0.03, 30.0), "channels": (64, 1)}
 
     def __post_init__(self) -> None:
         require(self.source_epochs is None or self.source_epochs >= 1, "source_epochs starts at 1")
         require(self.source_lr is None or self.source_lr > 0, "source_lr must be above 0")
         require(self.client_lr >= 0, "client_lr must be at least 0")
+        require(self.server_lr is None or self.server_lr > 0, "server_lr must be above 0")
+        require((self.source_weight or 0) >= 0, "source_weight must be at least 0")
         self._parts()  # They check the other parameters.
 
-    def _parts(self) -> tuple[Bottleneck, AttackerAware]:
-        return Bottleneck(self.channels, self.stride), AttackerAware(
-            self.weight, self.expert, self.hinge, 1, self.expert_steps, self.warmup_steps
+    def _parts(self) -> tuple[Bottleneck, AttackerAware, AttackerAware]:
+        """Return the bottleneck, the penalty on the source, and the lighter one in transfer."""
+        light = AttackerAware(
+            weight=self.weight,
+            inverter="l0",
+            hinge=self.hinge,
+            every=self.every,
+            warmup_steps=self.warmup_steps,
+            inverter_lr=self.inverter_lr,
+            inverter_batch=self.inverter_batch,
         )
+        expert = replace(
+            light,
+            weight=self.weight if self.source_weight is None else self.source_weight,
+            inverter=self.expert,
+            every=1,
+            inverter_steps=self.expert_steps,
+        )
+        return Bottleneck(self.channels, self.stride), expert, light
 
     def plan(self, phases: list[Phase]) -> list[Phase]:
         *earlier, target = phases
         require(not earlier, "ressfl cannot follow another defense that adds a training phase")
-        bottleneck, expert = self._parts()
+        bottleneck, expert, light = self._parts()
         narrow = target.defense + bottleneck
-        source_lr = self.source_lr or target.server_lr
+        server_lr = self.server_lr or target.server_lr
+        source_lr = self.source_lr or server_lr
         pretraining = replace(
             target,
             data="source",
-            defense=narrow + expert,
+            defense=narrow + expert if expert.weight else narrow,
             epochs=self.source_epochs or target.epochs,
             clients=1,
             client_lr=source_lr,
             server_lr=source_lr,
         )
-        light = replace(expert, inverter="l0", every=5, inverter_steps=1)
         transfer = replace(
             target,
-            defense=narrow + light if self.mode == "aware" else narrow,
+            defense=narrow + light if self.mode == "aware" and light.weight else narrow,
             client_lr=0.0 if self.mode == "freeze" else self.client_lr,
+            server_lr=server_lr,
             inherit_server=self.transfer_server,
         )
         return [pretraining, transfer]
