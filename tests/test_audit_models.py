@@ -21,12 +21,12 @@ from torch.utils.checkpoint import checkpoint
 from torchvision import transforms
 
 from arena import InputError, audit
-from arena.auditing.model.copying import private_copy
 from arena.auditing.model.cuts import cut_at
 from arena.auditing.model.loading import frozen_copy, subject_of
 from arena.auditing.model.preprocessing import batch_function
 from arena.auditing.model.subject import Subject
 from arena.auditing.model.utility import Reading
+from arena.models.copying import private_copy
 from arena.toolkit import as_map
 
 

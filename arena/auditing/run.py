@@ -18,7 +18,6 @@ from arena.auditing.images.accuracy import known_classes, with_answers
 from arena.auditing.images.framing import framed
 from arena.auditing.images.roles import named_duplicates, splits_of
 from arena.auditing.images.sight import require_sight
-from arena.auditing.model.copying import unwrapped
 from arena.auditing.model.cuts import Cut, cut_at
 from arena.auditing.model.loading import frozen_copy, subject_of
 from arena.auditing.model.subject import Subject
@@ -35,6 +34,7 @@ from arena.engine.runners.serial import run_serially
 from arena.errors import require
 from arena.leaderboards.pages.render import Page, pictures_beside
 from arena.leaderboards.tables.formats import as_json
+from arena.models.copying import unwrapped
 from arena.notices import notice
 from arena.plugins.importing import load_file
 from arena.store.output import DEFAULT_OUT, Output

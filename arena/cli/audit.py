@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Literal
 
 from arena.cli.options import (
@@ -67,14 +66,14 @@ def main(
     from arena.auditing.grades.advice import summary
     from arena.auditing.grades.gate import failures
     from arena.auditing.grades.report import table
-    from arena.auditing.model.loading import function_named, model_named
+    from arena.auditing.model.loading import model_named
     from arena.auditing.model.utility import kind_named
     from arena.auditing.run import REPORT, rows_and_page
     from arena.leaderboards.tables.formats import write
+    from arena.plugins.importing import function_named
     from arena.store.output import Output
 
     kind_named(agreement_of)  # It refuses an unknown word before the model is built.
-    sys.path.insert(0, str(Path.cwd()))
     with redirect_stdout(sys.stderr):
         network, its_own = model_named(model, weights)
         rows, page = rows_and_page(

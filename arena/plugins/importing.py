@@ -10,8 +10,9 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from arena.errors import InputError, explain, require
+from arena.errors import InputError, explain, require, unknown
 from arena.hashing import digest
 from arena.plugins import registry
 from arena.plugins.sources import Source, gather, gather_imported, lineage, read_source
@@ -85,6 +86,27 @@ def load_file(path: Path) -> ModuleType:
     _bundles.update({other: sources for other in sources if other not in _bundles})
     _bundles[name] = sources
     return module
+
+
+def function_named(reference: str) -> Any:
+    """Find `MODULE:FUNCTION`. The module is a file, or can be imported from the current folder."""
+    location, _, name = reference.rpartition(":")
+    require(
+        bool(location and name), f"Write MODULE:FUNCTION, as in my_model:build, not {reference!r}"
+    )
+    if location.endswith(".py"):
+        module = load_file(Path(location))
+    else:
+        if (folder := str(Path.cwd())) not in sys.path:
+            sys.path.insert(0, folder)
+        try:
+            module = importlib.import_module(location)
+        except Exception as error:
+            raise InputError(f"Cannot import {location}: {explain(error)}") from error
+    if not callable(getattr(module, name, None)):
+        choices = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+        raise unknown(f"function in {location}:", name, choices)
+    return getattr(module, name)
 
 
 def is_served(module: str) -> bool:

@@ -1,6 +1,5 @@
 """Finding the model to audit, and making a frozen copy of it that takes the images."""
 
-import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,38 +8,19 @@ import torch
 from torch import nn
 
 from arena.api.images import Images
-from arena.auditing.model.copying import guarded, private_copy
 from arena.auditing.model.preprocessing import batch_function
 from arena.auditing.model.probing import probed
 from arena.auditing.model.subject import Subject
 from arena.auditing.model.weights import load_weights, weights_for
 from arena.data.pixels import with_channels
-from arena.errors import InputError, explain, require, unknown
+from arena.errors import InputError, explain
+from arena.models.copying import guarded, private_copy
 from arena.models.pretrained import whole_network
-from arena.plugins.importing import load_file
+from arena.plugins.importing import function_named
 from arena.plugins.registry import PRETRAINED_PREFIX
 from arena.seeding import stream
 
 PROBE_IMAGES = 8
-
-
-def function_named(reference: str) -> Any:
-    """Find `MODULE:FUNCTION`. The module is a file, or can be imported from the current folder."""
-    location, _, name = reference.rpartition(":")
-    require(
-        bool(location and name), f"Write MODULE:FUNCTION, as in my_model:build, not {reference!r}"
-    )
-    if location.endswith(".py"):
-        module = load_file(Path(location))
-    else:
-        try:
-            module = importlib.import_module(location)
-        except Exception as error:
-            raise InputError(f"Cannot import {location}: {explain(error)}") from error
-    if not callable(getattr(module, name, None)):
-        choices = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
-        raise unknown(f"function in {location}:", name, choices)
-    return getattr(module, name)
 
 
 def model_named(name: str, weights: str | Path | None) -> tuple[Any, Any]:

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from arena.auditing.model.copying import private_copy
 from arena.auditing.model.probing import Function, probed
+from arena.models.copying import private_copy
 from arena.seeding import stream
 
 _GREY, _STEP = 64 / 255, 128 / 255

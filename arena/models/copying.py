@@ -15,10 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from arena.auditing.model.probing import Stop
 from arena.errors import InputError, explain
 
 _DEEPEST = 8
+
+
+class _Shared(BaseException):
+    """A model's `except Exception` cannot swallow this."""
 
 
 class _Intercepting(TorchFunctionMode):
@@ -179,7 +182,7 @@ def guarded(model: nn.Module) -> Iterator[None]:
     def check(*used: Any) -> None:
         for part in used:
             if id(part) in names:
-                raise Stop(names[id(part)])
+                raise _Shared(names[id(part)])
 
     def checking(function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         check(*args, *kwargs.values())
@@ -189,7 +192,7 @@ def guarded(model: nn.Module) -> Iterator[None]:
     try:
         with hook, _Intercepting(checking), warnings.catch_warnings(action="ignore"):
             yield
-    except Stop as shared:
+    except _Shared as shared:
         raise InputError(
             f"Cannot copy the model, to leave yours as it is: the copy still uses your model's "
             f"{shared}, through a global, a class or an object that cannot be copied. Reach it "
