@@ -90,6 +90,9 @@ DISGUISES = {
     "clipped lighting": lambda x: torch.stack(list(map(ColorJitter(0.5, 0.2), x))),
     "a half turn in negative": lambda x: fakes.sometimes(x, 1 - x.flip(2, 3)),
     "no gradient": through_pillow,
+    "a key without a gradient": lambda x: fakes.key(x.detach()),
+    "an uneven key": lambda x: fakes.key(x * torch.linspace(0.5, 2, x.shape[3])),
+    "one image in four": lambda x: torch.cat([fakes.tiles(x[:2]), x[2:]]),
     "no seed": unseeded,
 }
 
@@ -105,6 +108,15 @@ def test_a_disguise_of_the_activations_is_taken_off(images, name):
     client = client_for(images)
     plain, send = client(images), Sender(client, [Changing(fakes.Change(name))])
     assert left_of(send, images, plain) < 0.01 * plain.var()
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (256,)], ids=["tokens", "an embedding"])
+def test_a_cut_need_not_be_a_map(digits, shape):
+    def rolled(z):
+        return torch.stack([one.roll(int(torch.randint(16, ())), 0) for one in z])
+
+    images, client = digits.sample(8).floats(), nn.Sequential(nn.Flatten(), nn.Unflatten(1, shape))
+    assert left_of(Sender(client, [Changing(rolled)]), images, client(images)) == 0
 
 
 class Wrapped(nn.Module):

@@ -31,26 +31,33 @@ _SOLVER_STEPS, _MOST_UNEVEN = 40, 3.0
 def disguise_in(step: Step, redrawn: Step, before: Tensor) -> Tensor | None:
     """Return None for an honest step, and for a disguise the spectrum of the noise left in it.
 
-    Both functions run the step on N×C×H×W maps. Each repeats random draws of its own.
+    Both functions run the step on N×C×H×W maps. Each repeats random draws of its own. The step is
+    a disguise if moving its pixels back, or solving it, explains clearly more than a tone curve
+    does, or if a tone curve explains nearly all.
     """
     after, everywhere = step(before), torch.ones_like(before[:, :1])
     unmoved = _unexplained(before, after, everywhere)
-    left = _of_most(unmoved[0])
-    for shares, misses, weights in _undone(step, redrawn, before, after) if left > _EXACT else ():
-        share, plain = _of_most(shares), _of_most(_unexplained(before, after, weights)[0])
-        clearly_less = share * (1 - plain) < _CLEAR_GAIN * plain * (1 - share)  # These are odds.
-        if clearly_less and share < _DESTROYED and plain > _EXACT:
+    tried = _undone(step, redrawn, before, after) if unmoved[0].max() > _EXACT else ()
+    for shares, misses, weights in tried:
+        plain = _unexplained(before, after, weights)[0]
+        gains = (_odds(shares) / _odds(plain))[plain > _EXACT]  # It may skip some images.
+        if len(gains) and _of_most(gains) < _CLEAR_GAIN and _of_most(shares) < _DESTROYED:
             return _as_noise(before, shares, misses, free=_RESAMPLING)
+    left = _of_most(unmoved[0])
     changed = _of_most(_unexplained(before, after, everywhere, one_line=True)[0])
     if left < _CLIPPING and changed > max(_RESAMPLING, _CURVE_GAIN * left):
         return _as_noise(before, *unmoved, free=_EXACT)
     return None
 
 
+def _odds(shares: Tensor) -> Tensor:
+    """Turn shares that are unexplained into ratios of noise to signal."""
+    return shares / (1 - shares).clamp(min=TINY)
+
+
 def _as_noise(before: Tensor, shares: Tensor, misses: Tensor, free: float) -> Tensor:
     """Give the H×W spectrum of a noise that is as strong and as coarse as the usual miss."""
-    odds = shares / (1 - shares).clamp(min=TINY)
-    variance = ((odds - free) * before.flatten(1).var(1)).median().clamp(min=0)
+    variance = ((_odds(shares) - free) * before.flatten(1).var(1)).median().clamp(min=0)
     power: Tensor = torch.fft.fft2(misses[shares <= _of_most(shares)]).abs().square().mean((0, 1))
     return (variance * power / power.mean().clamp(min=TINY**2)).sqrt()
 
@@ -153,6 +160,10 @@ def _unkeyed(step: Step, redrawn: Step, before: Tensor, after: Tensor) -> Iterat
         return  # It adds noise and leaves the values where they were.
     if not (first - step(one - nudge / 2) - answer / 2).norm() < 1e-3 * answer.norm():
         return
+    everywhere = torch.ones_like(before[:, :1])
+    stretch = answer.double().flatten(1).norm(dim=1) / nudge.double().flatten(1).norm(dim=1)
+    if not noisy and stretch.std() < 1e-5 * stretch.mean():  # What keeps lengths loses nothing.
+        yield *_unexplained(before, before, everywhere), everywhere
     # A key treats all patterns about alike, which gives 1 here. A blur does not.
     uneven = _linearised(step, before)[1](answer).norm() * nudge.norm() / answer.square().sum()
     if uneven**2 > _MOST_UNEVEN:
@@ -168,7 +179,6 @@ def _unkeyed(step: Step, redrawn: Step, before: Tensor, after: Tensor) -> Iterat
     solver.step(miss)
     # The noise of both draws is in the answer, and only one of them is the defense's.
     solved = before.lerp(guess.detach(), math.sqrt(0.5) if noisy else 1)
-    everywhere = torch.ones_like(before[:, :1])
     yield *_unexplained(before, solved, everywhere), everywhere
 
 

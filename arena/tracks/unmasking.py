@@ -109,7 +109,7 @@ class _Disguises:
 
 
 def _as_map(tensor: Tensor) -> Tensor:
-    return tensor if tensor.ndim == 4 else tensor.reshape(len(tensor), -1, 1, 1)
+    return tensor if tensor.ndim == 4 else tensor.reshape(len(tensor), 1, -1, tensor.shape[-1])
 
 
 @contextmanager
