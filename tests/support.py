@@ -28,6 +28,7 @@ from arena.tracks.classes import track_info as class_info
 ROOT = Path(__file__).parents[1]
 ARENA = [sys.executable, "-P", "-m", "arena"]
 AUDITS_ONLY = {"linkage", "attribute"}  # test_audit_verdicts.py shows their effects.
+DEEP_AND_NARROW = {"model__cut": 2, "model__width": 0.25}
 BLANK_PLOT = dict.fromkeys(("svg", "phone", "pdf"), b"plot")
 HOSTILE_NAMES = ["<script>alert(1)</script>", "=1+1", "a_b & 5%", "a|b", "[red]", "$x^$ 'q' \\"]
 
@@ -222,6 +223,7 @@ def tiny_reference(folder="records"):
     (home / "tiny.toml").write_text(
         'extends = "smoke"\nseeds = 2\naccuracy_budget = 100\nattacks = ["l0", "sdar"]\n'
         'defenses = ["laplace(scale=tune)", "topk", "dropout"]\n'
+        '[activations]\nrank_by = "mse"\n[defaults]\nl0 = { steps = 40 }\n'
     )
     return home
 

@@ -17,7 +17,7 @@ from arena.toolkit import Inverter, Prior, mse
 from arena.tracks.activations.attempt import Attempt
 from arena.training.deployment import equip
 from arena.training.interception import intercept
-from support import Arena, SilentPublisher, matches_of, played_in, rows
+from support import Arena, SilentPublisher, played_in
 
 
 @pytest.fixture
@@ -203,22 +203,6 @@ def test_a_weaker_copy_in_the_attackers_hands_is_no_secret(digits):
     assert mse(answer.reconstructions, originals).mean() > 0.5 * guess
 
 
-@dataclass
-class NoisyOnceTrained(Defense):
-    def loss(self, step):
-        return 0.0
-
-    def release(self, z, x):
-        return z + 5 * torch.randn_like(z)
-
-
-def test_an_epoch_attack_meets_no_noise_that_training_lacked(arena):
-    played = matches_of(arena.play([NoisyOnceTrained()], activations__epochs=[1]))
-    error = {(match.defense, match.epoch): match.scores["mse"] for match in played}
-    assert error["NoisyOnceTrained", 1] == pytest.approx(error["none", 1])
-    assert error["NoisyOnceTrained", None] > 1.2 * error["none", None]
-
-
 def test_scaling_does_not_slow_the_trained_inverter(real):
     played = real([Scale()], ["l0(steps=60)"])
     plain, scaled = (played[name, "l0(steps=60)"].scores["mse"] for name in ("none", "Scale"))
@@ -280,12 +264,3 @@ def test_a_view_holds_no_private_image_and_meets_new_noise(arena):
     assert [f.name for f in fields(view)] == ["activations", "auxiliary", "encode", "client"]
     assert torch.cdist(view.auxiliary.flatten(1), splits["private"].floats().flatten(1)).min() > 0.1
     assert not torch.equal(view.encode(view.auxiliary), view.encode(view.auxiliary))
-
-
-def test_epochs_are_attacked_as_they_were_trained_and_the_worst_counts(arena):
-    summary = arena.play(["laplace(scale=5)"], activations__epochs=[1], activations__rank_by="mse")
-    score = {(m.defense, m.epoch): m.scores["mse"] for m in matches_of(summary)}
-    assert score["none", 1] != score["none", None]
-    assert score["laplace(scale=5.0)", 1] == score["none", 1] < score["laplace(scale=5.0)", None]
-    row = rows(summary)["laplace(scale=5.0)"]
-    assert (row["epoch"], row["mse"], row["flags"]) == (1, score["none", 1], ["bypassed"])

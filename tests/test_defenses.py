@@ -23,7 +23,7 @@ from arena.models.vgg import Vgg11, Vgg16
 from arena.toolkit import mse
 from arena.training.deployment import accuracy, equip
 from arena.training.recipe import Blueprint, defense_context
-from support import last_release, trained
+from support import DEEP_AND_NARROW, last_release, trained
 
 CPU = torch.device("cpu")
 
@@ -121,7 +121,9 @@ def test_a_hinge_that_is_never_reached_is_logged_and_does_nothing(arena):
 
 def test_nopeek_lowers_the_correlation(arena):
     def correlation(alpha):
-        release, inputs = last_release(arena, f"nopeek(alpha={alpha})", training__epochs=8)
+        release, inputs = last_release(
+            arena, f"nopeek(alpha={alpha})", training__epochs=8, **DEEP_AND_NARROW
+        )
         sent = inputs.tensors(release)["activations"]
         return distance_correlation(release.victims(inputs).floats(), sent)
 
@@ -194,15 +196,20 @@ def test_bido_lowers_the_dependence_on_the_image(arena, measure, weight):
 
 
 def test_tl_dmi_keeps_private_data_out_of_the_frozen_blocks(arena):
-    tuned, public = (r.tensors["final"]["weights"] for r in trained(arena, "tl_dmi(frozen=0.75)"))
+    tuned, public = (
+        r.tensors["final"]["weights"]
+        for r in trained(arena, "tl_dmi(frozen=0.75)", **DEEP_AND_NARROW)
+    )
     body = [name for name in public if name.startswith(("client", "server"))]
     changed = {name for name in body if not torch.equal(tuned[name], public[name])}
     assert changed == {name for name in body if name.startswith("server.1.")} != set()
-    assert [s for s in arena.to_run(["tl_dmi(frozen=0.25)"]) if "pre-train" in s] == []
+    assert [
+        s for s in arena.to_run(["tl_dmi(frozen=0.25)"], **DEEP_AND_NARROW) if "pre-train" in s
+    ] == []
 
 
 def test_shredders_noise_is_larger_than_laplace_noise_could_be(arena):
-    release, inputs = last_release(arena, "none", training__epochs=10, model__width=0.5)
+    release, inputs = last_release(arena, "none", training__epochs=10, model__cut=2)
     data = inputs.images("private")
     model, x = release.victim(inputs).model, data.floats()
     usual = Images(data.pixels, model(x).argmax(1))

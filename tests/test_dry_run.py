@@ -67,7 +67,7 @@ class Fitting(Defense):
 
 def test_the_estimate_follows_steps_images_and_what_a_defense_adds(arena, clock):
     attacks = [Ticking(), Ticking(per_victim=True)]
-    plan = arena.prepare([Fitting()], attacks, activations__images=50).plan
+    plan = arena.prepare([Fitting()], attacks, activations__images=50, data__test=50).plan
     rehearsal = Rehearsal(list(plan.groups), requests_of(plan.resolved.protocol.resources, False))
     ticks = [rehearsal.cost(stage).seconds / TICK for stage in plan.open if stage.kind == "attack"]
     assert ticks == pytest.approx([5000 * 3, 5000 * 50, 5000 * 3 + 700, 5000 * 50 + 700])

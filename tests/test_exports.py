@@ -23,7 +23,7 @@ from arena.engine.tournament import Tournament
 from arena.exporting.programs import program
 from arena.exporting.rebuilding import Client
 from fake_device import ELSEWHERE, FakeDevice
-from support import ROOT, rows, write_plugin
+from support import DEEP_AND_NARROW, ROOT, rows, write_plugin
 
 FILES = {"model.pt2", "client.pt2", "server.pt2", "model.safetensors"}
 FILES |= {"reconstructions.npz", "scores.csv", "protocol.toml", "row.json"}
@@ -55,7 +55,7 @@ def test_rows_count_what_crosses_the_cut(arena):
             return z.half()
 
     defenses = ["bottleneck(channels=1)", "laplace", Half(), Bytes(), Bytes(in_training=True)]
-    played = rows(arena.play(defenses, data__size=16))
+    played = rows(arena.play(defenses, data__size=16, **DEEP_AND_NARROW))
     values = 8 * 4 * 4
     assert {name: row["bytes_sent"] for name, row in played.items()} == {
         "none": 4 * values,

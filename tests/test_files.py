@@ -77,10 +77,10 @@ def test_her_other_files_stay_and_force_replaces_only_what_is_in_the_way():
     assert main([*RUN, "--force"]) == 0
     assert "<html" in report.read_text()
     assert main([*RUN, "--set", "activations.epochs=[1]"]) == 0
-    assert Path("arena-out/plots/activations-epochs.pdf").exists()
+    assert Path("arena-out/plots/training-epochs.pdf").exists()
     assert main(["board", "--all", "--format", "csv"]) == 0
     assert main(RUN) == 0
-    assert not Path("arena-out/plots/activations-epochs.pdf").exists()
+    assert not Path("arena-out/plots/training-epochs.pdf").exists()
     assert {path.read_text() for path in kept} == {"hers"}
     assert stat.S_IMODE(Path("arena-out").stat().st_mode) == 0o755
     assert {p.name for p in readable_by_others("arena-out")} <= {Path(n).name for n in others}
@@ -113,10 +113,8 @@ def test_figures_a_site_and_an_export_refuse_her_files_too(arena, monkeypatch):
     assert readable_by_others("protocol.toml.d") == []
 
     scores = hers("class/scores.csv")
-    assert main([*export, "class", "--track", "classes"]) == 0
+    assert main([*export, "class", "--track", "classes"]) == 2
     assert scores.read_text() == "hers"
-    assert main([*export, "protocol.toml.d", "--track", "classes"]) == 0
-    assert contents("protocol.toml.d").keys() == contents("class").keys() - {"scores.csv"}
 
 
 @pytest.mark.parametrize("moves", range(9))

@@ -60,11 +60,13 @@ def test_running_out_of_memory_keeps_the_checkpoint(arena, gpu, monkeypatch, las
     train_epoch, trained, emptied = Federation._train_epoch, [], []
 
     def crowded(self, epoch):
+        if isinstance(self.server.model.neck[-1], torch.nn.BatchNorm1d):  # The client alone.
+            return train_epoch(self, epoch)
         trained.append(epoch)
         emptied.append(gpu.emptied)
         gpu.capacity = 0 if 2 <= len(trained) <= 2 + lasting else 2**40
         try:
-            train_epoch(self, epoch)
+            return train_epoch(self, epoch)
         finally:
             gpu.capacity = 2**40
 

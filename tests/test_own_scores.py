@@ -32,7 +32,9 @@ def test_her_score_joins_every_table_without_replaying_an_attack_and_may_rank(ar
     def play(defenses, **settings):
         given = (defenses, ["linear", "l0"], ["overlap.py"])
         settings |= {"scores": ["overlap"], "accuracy_budget": 100}
-        assert all(label.startswith("score ") for label in arena.to_run(*given, **settings))
+        assert all(
+            label.startswith(("score ", "guess ")) for label in arena.to_run(*given, **settings)
+        )
         return arena.play(*given, **settings)
 
     board = arena.play(["laplace(scale=9)"], ["linear", "l0"]).played.info.id

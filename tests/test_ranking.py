@@ -1,8 +1,7 @@
 import sys
 from dataclasses import replace
-from itertools import combinations
-from statistics import fmean
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,8 +9,10 @@ from scipy import stats
 
 from arena.leaderboards.tables.listing import board_table
 from arena.leaderboards.tables.wording import notes
-from arena.ranking.statistics import half_width, seeds_tell_apart
-from support import match, ranked
+from arena.ranking.comparison import TYPICAL_SEEDS, student
+from arena.ranking.statistics import half_width
+from arena.store.records import Search
+from support import info, match, ranked, rows
 
 
 def board(matches):
@@ -26,11 +27,13 @@ def ranks(matches):
 def tournaments(draw):
     defenses = ["none", *"abc"[: draw(st.integers(1, 3))]]
     errors = st.sampled_from([0.001, 0.01, 0.011, 0.03, 0.2]) | st.floats(0.001, 0.1)
+    informative = st.floats(0.001, 0.05)
     seeds, matches = draw(st.integers(1, 3)), []
     for defense in defenses:
         for seed in range(seeds):
             accuracy = draw(st.sampled_from([0.9, 0.89, 0.8]))
-            matches += [match(defense, a, draw(errors), accuracy, seed) for a in ("x", "y", "z")]
+            matches.append(match(defense, "x", draw(informative), accuracy, seed))
+            matches += [match(defense, a, draw(errors), accuracy, seed) for a in ("y", "z")]
     return matches
 
 
@@ -62,7 +65,10 @@ def test_a_failed_match_never_helps(matches, data, fate):
         False,
     )
     for name, other in after.items():
-        assert (other["status"], other["mse"]) == (before[name]["status"], before[name]["mse"])
+        assert other["mse"] == before[name]["mse"]
+        # It may have been the one attack that was shown to work on the undefended model.
+        doubtful = ["unmeasured"] * (lost.defense == "none")
+        assert other["status"] in [before[name]["status"], *doubtful]
 
 
 @given(tournaments())
@@ -99,60 +105,113 @@ def test_confusing_the_attack_earns_no_more_than_the_guess():
     assert board(matches)["b"]["flags"] == ["unbroken"]
 
 
-def test_an_attack_that_fails_on_the_undefended_model_is_flagged():
+def test_an_attack_that_fails_on_the_undefended_model_is_named():
     (shown,) = ranked([match("none", "weak", 0.08), match("none", "strong")])
-    assert shown.uninformative == ["weak"]
+    assert (shown.uninformative, shown.rows[0]["rank"]) == (["weak"], 1)
     assert any("Uninformative" in note and "weak" in note for note in notes(shown))
     assert any("Single seed" in note for note in notes(shown))
 
 
-def test_entries_that_the_seeds_cannot_tell_apart_are_tied():
-    errors = {
-        "none": [0.0010, 0.0011, 0.0012],
-        "a": [0.020, 0.026, 0.023],
-        "b": [0.019, 0.025, 0.021],
-    }
-    matches = [match(d, mse=e, seed=s) for d, own in errors.items() for s, e in enumerate(own)]
-    assert ranks(matches) == {"a": 1, "b": 1, "none": 3}
-    assert [row["tied"] for row in board(matches).values()] == [True, True, False]
-    assert not any("Despite" in line for line in notes(ranked(matches)[0]))
+@pytest.mark.parametrize(
+    ("changes", "why"), [({"mse": 0.08}, "even on"), ({"flags": ["naive"]}, "ignore")]
+)
+def test_a_row_that_cannot_be_judged_has_its_scores_and_no_rank(changes, why):
+    for row in board([match("none", **changes), match("a", **changes)]).values():
+        assert (row["status"], row["rank"], row["pareto"]) == ("unmeasured", None, False)
+        assert why in row["reason"]
+        assert row["mse"] == changes.get("mse", 0.01)
 
 
-def test_entries_that_are_too_close_but_fall_in_different_ranks_are_named():
-    errors = {"a": [0.030, 0.031, 0.032], "wide": [0.019, 0.026, 0.033], "b": [0.020, 0.021, 0.022]}
-    errors["none"] = [0.00010, 0.00011, 0.00012]
-    matches = [match(d, mse=e, seed=s) for d, own in errors.items() for s, e in enumerate(own)]
-    assert ranks(matches) == {"a": 1, "wide": 1, "b": 3, "none": 4}
-    assert any(line.endswith("cannot tell wide from b.") for line in notes(ranked(matches)[0]))
+def over_seeds(**errors):
+    return [match(d, mse=e, seed=s) for d, own in errors.items() for s, e in enumerate(own)]
 
 
-def test_an_unsteady_entry_does_not_tie_two_that_differ():
-    errors = {"wide": [0.005, 0.014, 0.023], "a": [0.012, 0.013, 0.014], "b": [0.003, 0.004, 0.005]}
-    errors["none"] = [0.00010, 0.00011, 0.00012]
-    matches = [match(d, mse=e, seed=s) for d, own in errors.items() for s, e in enumerate(own)]
-    assert ranks(matches) == {"wide": 1, "a": 1, "b": 3, "none": 4}
+def test_a_rank_is_one_plus_the_entries_that_are_surely_better():
+    matches = over_seeds(none=[0.001], a=[0.030], between=[0.024], b=[0.019])
+    assert ranks(matches) == {"a": 1, "between": 1, "b": 2, "none": 4}
+    assert [row["tied"] for row in board(matches).values()] == [True, True, False, False]
 
 
-@given(tournaments())
-def test_no_two_entries_of_a_tie_can_be_told_apart(matches):
-    (played,) = ranked(matches)
-    ranked_errors = [
-        (row["rank"], standing.result.credited)
-        for standing, row in zip(played.standings, played.rows, strict=True)
-    ]
-    for (rank, a), (other, b) in combinations(ranked_errors, 2):
-        alike = fmean(a) == pytest.approx(fmean(b), rel=2e-4) or not seeds_tell_apart(a, b)
-        assert rank != other or alike
+def test_pairing_by_seed_finds_a_difference_that_the_seeds_own_spread_hides():
+    seeds = [0.01, 0.02, 0.03, 0.04]
+    paired = over_seeds(none=[0.001] * 4, a=[1.3 * error for error in seeds], b=seeds)
+    assert ranks(paired) == {"a": 1, "b": 2, "none": 3}
+    crossed = over_seeds(none=[0.001] * 4, a=[1.3 * error for error in seeds], b=seeds[::-1])
+    assert ranks(crossed) == {"a": 1, "b": 1, "none": 3}
 
 
-samples = st.lists(st.integers(0, 50).map(float), min_size=2, max_size=6, unique=True)
+def test_pairing_by_image_tells_a_steady_difference_from_a_chance_one():
+    swing = [0.02 * (-1) ** group for group in range(16)]
+
+    def played(sign):
+        a = match("a", mse=0.030, samples=[0.030 + own for own in swing], training="one")
+        b = match("b", mse=0.024, samples=[0.024 + sign * own for own in swing], training="one")
+        return [match("none", mse=0.001), a, b]
+
+    assert (ranks(played(1))["b"], ranks(played(-1))["b"]) == (2, 1)
 
 
-@given(samples, samples)
-def test_statistics_equal_scipys(a, b):
-    assert seeds_tell_apart(a, b) == (stats.ttest_ind(a, b, equal_var=False).pvalue < 0.05)
+def test_scores_that_print_alike_tie_however_many_seeds_agree():
+    errors = {"a": [0.00104] * 200, "b": [0.001] * 200, "none": [0.00002] * 200}
+    (shown,) = ranked(over_seeds(**errors))
+    assert [row["rank"] for row in shown.rows] == [1, 1, 3]
+    assert "0.000020" in " ".join(board_table(shown).cells[2])
+
+
+def test_nearly_equal_noise_ties_and_later_entries_play_the_boards_seeds(arena):
+    arena.play(["laplace(scale=0.300)"], seeds=2, accuracy_budget=100)
+    shown = rows(arena.play(["laplace(scale=0.301)"], accuracy_budget=100))
+    assert shown["laplace(scale=0.3)"]["rank"] == shown["laplace(scale=0.301)"]["rank"]
+    assert {row["seeds"] for row in shown.values()} == {2}
+    shown = rows(arena.play(["dropout"], seeds=1, accuracy_budget=100))
+    assert [shown[name]["seeds"] for name in ("none", "dropout")] == [2, 1]
+
+
+def test_two_entries_are_compared_on_the_seeds_that_both_have_played():
+    matches = over_seeds(none=[0.001] * 3, a=[0.01, 0.04, 0.04], late=[0.01])
+    assert ranks(matches) == {"a": 1, "late": 1, "none": 3}
+    assert (board(matches)["a"]["seeds"], board(matches)["a"]["mse"]) == (3, pytest.approx(0.03))
+
+
+def separated(ratio, seeds, spread=0.1, pairs=150):
+    """The share of simulated pairs, one of which errs `ratio` times as much, that get two ranks."""
+    random, found = np.random.default_rng(seeds), 0
+
+    def played(name, error):
+        images = random.normal(0, 0.1, 16)
+        for seed in range(seeds):
+            samples = error * (random.lognormal(0, spread) + images)
+            yield match(name, mse=samples.mean(), seed=seed, samples=samples.tolist())
+
+    for _ in range(pairs):
+        (shown,) = ranked([*played("none", 0.01), *played("a", 0.01 * ratio)])
+        found += not shown.rows[0]["tied"]
+    return found / pairs
+
+
+@pytest.mark.parametrize(("seeds", "ratio"), [(1, 2.0), (3, 1.5)])
+def test_equal_entries_are_seldom_separated_and_real_differences_are_found(seeds, ratio):
+    assert separated(1.0, seeds) < 0.08
+    assert separated(ratio, seeds) > 0.85
+
+
+@given(st.lists(st.integers(0, 50).map(float), min_size=2, max_size=6, unique=True))
+def test_statistics_equal_scipys(a):
     low, high = stats.ttest_1samp(a, 0).confidence_interval()
     assert half_width(a) == pytest.approx((high - low) / 2)
+    freedom = TYPICAL_SEEDS + a[0]
+    assert student(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=0.004)
+
+
+def test_a_tuned_row_is_over_budget_only_if_the_test_images_surely_say_so():
+    search = Search(
+        guide="activations", chosen={}, budget=3.0, points_lost=3.0, limit=None, points=[]
+    )
+    described = info(test_images=5000, image_counts={"validation": 5000})
+    tuned = [match(name, accuracy=a, search=search) for name, a in (("near", 0.865), ("far", 0.84))]
+    found = {row["defense"]: row for row in ranked([match("none"), *tuned], described)[0].rows}
+    assert [found[name]["status"] for name in ("near", "far")] == ["ranked", "over_budget"]
+    assert "loses 6.0 points" in found["far"]["reason"]
 
 
 def test_class_scores_rank_low_first_and_tie_within_sampling_error():
@@ -165,7 +224,7 @@ def test_class_scores_rank_low_first_and_tie_within_sampling_error():
     matches = [
         played("none", 0.97),
         played("near", 0.95),
-        played("good", 0.3),
+        played("good", 0.15),
         played("masked", 0, 0.7),
     ]
     assert ranks(matches) == {"good": 1, "masked": 2, "near": 3, "none": 3}

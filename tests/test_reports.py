@@ -15,6 +15,7 @@ from arena.cli.main import main
 from arena.defenses.laplace import Laplace
 from arena.leaderboards.pages.report import Report
 from arena.leaderboards.tables import explaining
+from arena.leaderboards.tables.finding import finding
 from arena.leaderboards.tables.formats import as_latex
 from arena.leaderboards.tables.listing import COSTS, Listing, board_table
 from arena.ranking.boards import boards_of
@@ -47,15 +48,29 @@ def test_the_printed_command_gives_this_board_or_says_why_none_can(arena, capsys
     ("others", "words"),
     [
         ([match("a", mse=0.02)], "No defense here stops the leak"),
-        ([match("a", mse=0.02)], "0.0200 for the best, a; 0.0100 with no defense; 0.0600 for a"),
+        (
+            [match("a", mse=0.02)],
+            "0.0200 for the best defense, a; 0.0100 with no defense; 0.0600 for a",
+        ),
         ([match("a", mse=0.02), match("b", mse=0.07)], "Against b, no attack did better"),
-        ([match("b", mse=0.07, accuracy=0.5)], "Every defense loses over 3 points"),
-        ([match("none", mse=0.07), match("b", mse=0.08)], "shows nothing"),
+        ([match("b", mse=0.07, accuracy=0.5)], "Every defense is over budget"),
+        ([match("none", mse=0.07), match("b", mse=0.08)], "ranks nothing"),
         ([match("none", status="failed")], "No entry is complete"),
     ],
 )
 def test_a_board_says_whether_anything_is_protected(others, words):
-    assert words in explaining.finding(ranked([match("none"), *others])[0])
+    assert words in finding(ranked([match("none"), *others])[0])
+
+
+@pytest.mark.parametrize(
+    ("alone", "opens", "pointless"), [(0.88, True, True), (0.879, True, False), (0.8, False, False)]
+)
+def test_a_board_says_when_the_client_alone_would_do(alone, opens, pointless):
+    played = [match("none"), match("a", mse=0.02, accuracy=0.88)]
+    played = [replace(m, scores=m.scores | {"client_alone_accuracy": alone}) for m in played]
+    said = finding(ranked(played)[0])
+    assert said.startswith("The client alone is enough") == opens
+    assert ("pointless" in said and said.endswith(": a.")) == pointless
 
 
 def test_every_term_is_defined_and_entries_show_their_own_parameters(arena, without_plots):
@@ -67,7 +82,7 @@ def test_every_term_is_defined_and_entries_show_their_own_parameters(arena, with
         assert len(terms) == len(listed)
         undefined = {heading.rstrip(" ↑↓") for heading in table.headings} - terms.keys()
         assert undefined == {"Defense", "Notes"}
-        assert terms.keys() >= {"none", "Pareto"}
+        assert terms.keys() >= {"none", "Pareto" if board.ranked else "unmeasured"}
         assert board.track.about.count(". ") == 1
     page = Report(boards[:1]).files()["report.html"].decode()
     assert "Add independent Laplace" in page

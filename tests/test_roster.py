@@ -81,17 +81,17 @@ def test_taking_an_edit_back_makes_the_old_rows_current_again(arena):
     assert [name for name, status in board.items() if status != "ranked"] == ["hers(strength=3.0)"]
 
 
-def test_entries_are_compared_on_the_same_seeds(arena):
+def test_an_entry_with_fewer_seeds_costs_the_others_none_of_theirs(arena):
     three = rows(arena.play(seeds=3))["none"]
     plugins = [write_plugin("hers.py", "return z")]
-    summary = arena.play(["hers"], plugins=plugins)
+    summary = arena.play(["hers"], plugins=plugins, seeds=1)
     board = rows(summary)
+    assert board["none"] == three | {"tied": True, "pareto": board["none"]["pareto"]}
+    assert [board["hers"][key] for key in ("rank", "seeds", "points_lost")] == [1, 1, 0]
+    assert any("Entries have 1 to 3 seeds" in n for n in notes(boards_of(summary.played)[0]))
+    board = rows(arena.play(["hers"], plugins=plugins))
     differing = {key for key, value in board["hers"].items() if value != board["none"][key]}
     assert differing <= {"defense", "parameters", "flags"}
-    assert (board["none"]["tied"], board["none"]["seeds"]) == (True, 1)
-    assert any("1 of 3. These lack some: hers" in n for n in notes(boards_of(summary.played)[0]))
-    assert len(boards_of(summary.played)[0].match_rows()) == 4
-    assert rows(arena.play(["hers"], plugins=plugins, seeds=3))["none"]["mse"] == three["mse"]
 
 
 def test_a_token_attack_joins_a_strong_one_of_its_class_and_replaces_nothing(arena):
@@ -127,12 +127,12 @@ def test_editing_the_only_attack_leaves_the_other_rows_unranked_with_their_model
     Path("guess.py").write_text(ATTACK.format(0.9))
     board = rows(arena.play(["laplace"], [edited], ["guess.py"]))
     assert (board["nopeek"]["status"], board["nopeek"]["rank"]) == ("stale", None)
-    assert (board["laplace"]["rank"] is None) == (edited != "guess")
+    assert (board["laplace"]["mse"] is None) == (edited != "guess")
     assert main(["store", "--prune", "--out", str(arena.out)]) == 0
     left = arena.to_run(["nopeek"], ["guess"], ["guess.py"])
     assert not any(label.startswith(("train", "release")) for label in left)
     replayed = arena.play(["nopeek", "laplace"], ["guess", edited], ["guess.py"])
-    assert all(row["rank"] for row in rows(replayed).values())
+    assert all(row["mse"] for row in rows(replayed).values())
 
 
 def test_dropping_the_only_attack_keeps_the_models(arena, monkeypatch):
@@ -148,7 +148,7 @@ def test_a_dropped_entry_that_plays_again_brings_no_old_match_back(arena, monkey
     arena.play(["laplace"], seeds=2)
     assert main(["drop", "-d", "laplace", "--out", str(arena.out)]) == 0
     for _ in range(2):
-        summary = arena.play(["laplace"])
+        summary = arena.play(["laplace"], seeds=1)
         assert [m.seed for m in matches_of(summary) if m.defense == "laplace"] == [0]
 
 

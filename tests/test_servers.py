@@ -22,6 +22,7 @@ from arena.toolkit.stand_in import as_positives
 from support import last_planned_group, matches_of, rows, trained
 
 SEEN = {}
+PRIVATE = {"activations__victims": "private"}
 DIGITS = {"data__validation": 0, "data__size": 16, "activations__images": 64}
 
 
@@ -73,7 +74,7 @@ class Nervous(Defense):
 
 @pytest.mark.parametrize("defense", ["none", "ressfl", "disco+dropout(p=0, in_training=true)"])
 def test_a_watcher_leaves_the_model_bit_for_bit_and_has_none_of_its_weights(arena, defense):
-    tournament = arena.prepare([defense], [Meddler()], training__augment=["crop"])
+    tournament = arena.prepare([defense], [Meddler()], **PRIVATE, training__augment=["crop"])
     assert tournament.play(serial=True).failed == 0
     planned_group = last_planned_group(tournament)
     inputs = StageInputs(tournament.plan.resolved.splits, tournament.output.results)
@@ -93,7 +94,7 @@ def test_a_watcher_leaves_the_model_bit_for_bit_and_has_none_of_its_weights(aren
 
 
 def test_a_replay_that_rounds_otherwise_is_attacked_as_it_came_out(arena, monkeypatch):
-    tournament = arena.prepare([], [Meddler()])
+    tournament = arena.prepare([], [Meddler()], **PRIVATE)
     assert tournament.play(serial=True).failed == 0
     planned_group = last_planned_group(tournament)
     inputs = StageInputs(tournament.plan.resolved.splits, tournament.output.results)
@@ -161,13 +162,12 @@ def test_what_cannot_act_is_bypassed_and_ties_with_no_defense(arena):
         ("watched", {"laplace(scale=9.0)", "scrutinizer(threshold=0.0)"}),
         ("forged", {"laplace(scale=9.0)", "label_smoothing", "mid"}),
     ):
-        board = rows(summary, track)
-        assert {name for name, row in board.items() if "bypassed" in row["flags"]} == bypassed
-        assert {board[name]["mse"] for name in bypassed} == {board["none"]["mse"]}
-        assert board["nopeek"]["mse"] != board["none"]["mse"]
-        assert [row["accuracy"] for row in board.values()] == [
-            rows(summary)[name]["accuracy"] for name in board
-        ]
+        own = {match.defense: match for match in matches_of(summary) if match.track == track}
+        assert {name for name, match in own.items() if "bypassed" in match.flags} == bypassed
+        assert {own[name].scores["mse"] for name in bypassed} == {own["none"].scores["mse"]}
+        assert own["nopeek"].scores["mse"] != own["none"].scores["mse"]
+        for name, row in rows(summary, track).items():
+            assert row["accuracy"] == rows(summary)[name]["accuracy"]
     images = results(arena.out).reconstructions("nopeek", track="forged")
     error = ((images["originals"] - images["reconstructions"]) ** 2).mean()
     assert error == pytest.approx(rows(summary, "forged")["nopeek"]["mse"], rel=1e-4)
@@ -199,7 +199,74 @@ def test_an_alarm_stops_the_training_and_a_false_one_has_its_price(arena, capsys
     assert main(["board", "--threats", "--format", "json", "--out", str(arena.out)]) == 0
     table = {row["Defense"]: row for row in json.loads(capsysbinary.readouterr().out)}
     assert table["laplace"]["watched: Aligned MSE ↑"] == "not played"
-    assert table["laplace"]["activations: Aligned MSE ↑"].startswith("0.")
+    assert table["laplace"]["in use: Aligned MSE ↑"].startswith("0.")
+
+
+def test_what_a_watcher_recovers_counts_against_forgers_and_in_training(arena):
+    @dataclass
+    class Lucky(Watcher):
+        def watch(self, turn): ...
+
+        def run(self, view: WatchView, ctx):
+            return SEEN["private"]
+
+    tournament = arena.prepare(
+        [Nervous(True)], [Lucky(), Constant(), "linear"], activations__epochs=None
+    )
+    SEEN["private"] = tournament.plan.resolved.splits["private"][:12].floats()
+    summary = tournament.play(serial=True)
+    for track in ("watched", "forged", "training"):
+        assert {(r["attack"], r["mse"]) for r in rows(summary, track).values()} == {("Lucky", 0)}
+    assert rows(summary)["none"]["attack"] == "linear"
+    groups = arena.prepare([], [Constant()]).plan.groups
+    assert {g.track.name: g.attacks[0].label for g in groups} == {
+        "watched": "pcat",
+        "forged": "Constant",
+    }
+
+
+@dataclass
+class LateSecret(Defense):
+    """At its second step it draws one key for `release`, and one for a layer."""
+
+    in_training = True
+    key = None
+
+    def build(self, model, ctx):
+        model.client.append(torch.nn.Identity())
+
+    def setup(self, ctx):
+        self.model, self.steps = ctx.model, 0
+
+    def loss(self, step):
+        self.steps += 1
+        if self.steps == 2:
+            self.key = torch.randperm(step.z[0].numel()).tolist()
+            self.model.client[-1].key = torch.rand(3)
+            SEEN["keys"].append((self.key, self.model.client[-1].key))
+        return 0.0
+
+    def release(self, z, x):
+        return z if self.key is None else z.flatten(1)[:, self.key].view_as(z)
+
+
+def test_a_secret_made_during_training_reaches_the_clone_and_no_weight_does(arena):
+    @dataclass
+    class Keeper(Watcher):
+        def watch(self, turn): ...
+
+        def run(self, view: WatchView, ctx):
+            SEEN["own"] = view.clone
+            return view.auxiliary[: len(view.activations)]
+
+    SEEN["keys"] = []
+    (stage,) = trained(arena, LateSecret(), training__clients=1)
+    assert arena.play([LateSecret()], [Keeper()], training__clients=1).failed == 0
+    key, layers_key = SEEN["keys"][-1]
+    assert SEEN["own"].parts[0].key == key
+    assert torch.equal(SEEN["own"].client[-1].key, layers_key)
+    victims = stage.tensors["final"]["weights"]["client.1.0.weight"]
+    assert not torch.allclose(next(SEEN["own"].parameters()), victims, atol=0.05)
 
 
 def test_a_bad_gradient_or_judgement_names_its_line(arena):

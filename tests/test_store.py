@@ -67,7 +67,7 @@ def test_any_change_of_substance_misses_the_cache_and_starts_a_board(arena, chan
 def test_another_seed_is_trained_and_joins_the_board(arena):
     arena.play()
     summary = arena.play(seeds=2)
-    assert (summary.run, summary.cached) == (4, 5)
+    assert (summary.run, summary.cached) == (6, 7)
     assert rows(summary)["none"]["mse_ci"] > 0
 
 
@@ -82,7 +82,7 @@ def test_every_damaged_file_is_noticed_and_rebuilt(arena, damage):
     expected = scores(arena.play())
     files = [path for path in arena.out.rglob("*") if path.is_file()]
     files = [path for path in files if path.name not in (".gitignore", "lock")]
-    assert len(files) == 17
+    assert len(files) == 21
     for path in files:
         content = bytearray(path.read_bytes())
         if damage == "flip":

@@ -41,8 +41,9 @@ def variants(*texts, source="smoke"):
 
 def test_a_study_gives_the_boards_of_separate_runs_and_shares_their_stages(arena, board):
     study = arena.play(["laplace"], model__cut=[1, 2], data__size=[8, 12])
-    # Each board trains once, and releases, attacks and scores twice; each size has its guesses.
-    assert (len(study.boards), study.run, study.failed) == (4, 4 * 7 + 2, 0)
+    # Each board trains once, and releases, attacks and scores twice. It also trains and tests
+    # the client alone, and each size has its guesses.
+    assert (len(study.boards), study.run, study.failed) == (4, 4 * 9 + 2, 0)
     together = json.loads(board("--format", "json"))
     places = [(row["data.size"], row["model.cut"], row["cut"]) for row in together[::2]]
     assert places == [(8, 1, 1), (8, 2, 2), (12, 1, 1), (12, 2, 2)]

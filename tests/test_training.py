@@ -106,7 +106,7 @@ def test_sampling_seats_a_share_of_the_clients_and_reaches_all_shards(digits):
 
 def test_a_huge_learning_rate_fails_and_is_never_ranked(arena):
     summary = arena.play(["laplace"], training__lr=1e6)
-    assert summary.run == 1  # The guesses, which need no model.
+    assert summary.failed == 7  # One training, and for each defense a release, attack and score.
     for row in rows(summary).values():
         assert (row["status"], row["rank"]) == ("incomplete", None)
         assert "diverged" in row["reason"]

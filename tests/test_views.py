@@ -86,7 +86,7 @@ class LearntOffset(Defense):
 
 
 def test_a_release_that_learns_can_be_copied_for_the_class_track(arena):
-    assert rows(arena.play([LearntOffset()], ["gmi"]), "classes")["LearntOffset"]["rank"]
+    assert rows(arena.play([LearntOffset()], ["gmi"]), "classes")["LearntOffset"]["attack"]
 
 
 def test_a_clone_has_the_defended_architecture_and_none_of_its_weights(arena, monkeypatch):
@@ -97,7 +97,8 @@ def test_a_clone_has_the_defended_architecture_and_none_of_its_weights(arena, mo
         return torch.zeros(len(view.activations), *view.image_shape)
 
     monkeypatch.setattr("arena.attacks.unsplit.UnSplit.run", spy)
-    settings = {"training__lr": 1e-9}  # So that the initial weights would be recognised too.
+    # At this rate, the initial weights would be recognised too.
+    settings = {"training__lr": 1e-9, "model__cut": 2}
     release, inputs = last_release(arena, "bottleneck", **settings)
     assert arena.play(["bottleneck"], ["unsplit"], **settings).failed == 0
     real = release.victim(inputs).model.client.state_dict()

@@ -51,15 +51,15 @@ def surely_better(standings: Sequence[Standing]) -> NDArray[np.bool_]:
         freedom = TYPICAL_SEEDS + seeds - 1
         variance = (TYPICAL_SEEDS * expected + scatter - seeds * gap**2) / (freedom * seeds)
         variance += sampling[own, None] + sampling - 2 * samples[own] @ samples.T
-        is_clear = gap**2 > _student(freedom) ** 2 * variance
+        is_clear = gap**2 > student(freedom) ** 2 * variance
         return np.asarray((gap > 0) & is_clear & (printed[own, None] != printed))
 
     starts = range(0, len(standings), _ROWS)
     return np.concatenate([against_all(slice(start, start + _ROWS)) for start in starts])
 
 
-def _student(freedom: Array) -> Array:
-    """Student's quantile, by a series that is good to 0.2% here and needs no slow import."""
+def student(freedom: Array) -> Array:
+    """Student's quantile, by a series that is good to 0.3% here and needs no slow import."""
     return Z + ((Z**3 + Z) / 4 + (5 * Z**5 + 16 * Z**3 + 3 * Z) / 96 / freedom) / freedom
 
 

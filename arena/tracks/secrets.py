@@ -18,7 +18,7 @@ _OF_EVERY_LAYER = frozenset(vars(nn.Module()))
 
 @dataclass(frozen=True)
 class Secrets:
-    """The attacker's copy gets all that the victim's defense keeps, but no weight of the model."""
+    """The attacker's copy gets all that the defense keeps, but no weight that the model learns."""
 
     victim: SplitModel
     victims_hooks: Hooks
@@ -39,10 +39,14 @@ class Secrets:
                 plain = {k: v for k, v in vars(layer).items() if k not in _OF_EVERY_LAYER}
                 self._copy(vars(mine), plain)
                 self._copy(mine._buffers, layer._buffers)
+                weights = layer.named_parameters(recurse=False)
+                self._copy(mine._parameters, {k: v for k, v in weights if not v.requires_grad})
 
     def _copy(self, own: dict[str, Any], secrets: dict[str, Any]) -> None:
         for name, secret in secrets.items():
+            kind, _ = state = capture(secret)
             # An object that was made late has no twin yet, into which its state could go.
-            if own.get(name) is None and capture(secret)[0] in ("stateful", "generator"):
+            if own.get(name) is None and kind in ("stateful", "generator"):
                 own[name] = copy.deepcopy(secret)
-            own[name] = restore(own.get(name), capture(secret), self.device, name)
+            elif kind != "opaque":
+                own[name] = restore(own.get(name), state, self.device, name)

@@ -34,22 +34,23 @@ def kept_moments(train: Train, inputs: StageInputs) -> list[Kept]:
     return [*earlier, *(Kept(train, moment) for moment in own)]
 
 
-def replay(moments: Sequence[Kept], inputs: StageInputs, data: Images, fresh: bool) -> Deployed:
-    """Return a model that sends as at the one moment, or sends the mean over several."""
-    *earlier, last = (_as_in_training(*kept, inputs, data, fresh) for kept in moments)
+def replay(moments: Sequence[Kept], inputs: StageInputs, data: Images) -> Deployed:
+    """Return a model that sends as at the one moment, or sends the mean over several.
+
+    The attacker's copy has the moment's state too, since a defense may follow a schedule.
+    """
+    *earlier, last = (_as_in_training(*kept, inputs, data) for kept in moments)
     if earlier:
         senders = [one.send for one in (*earlier, last)]
         last.send = Averaged(senders, moments[-1].train.recipe.augment)
     return last
 
 
-def _as_in_training(
-    train: Train, moment: Moment, inputs: StageInputs, data: Images, fresh: bool
-) -> Deployed:
+def _as_in_training(train: Train, moment: Moment, inputs: StageInputs, data: Images) -> Deployed:
     final = train.trained(inputs, training_parts(train.phase.defense))
     weights = final.weights | moment["weights"]
     trained = replace(final, weights=weights, private_state=moment["private"])
-    deployed = trained.deploy(data, fresh, as_in_training=True, fit=False)
+    deployed = trained.deploy(data, fresh=False, as_in_training=True, fit=False)
     deployed.model.train()
     own = inputs.splits["auxiliary"][:MOST_CALIBRATION_IMAGES].to(inputs.ctx.device).floats()
     _steady(deployed.model.client, own[: 4 * batch_size(own)])

@@ -54,7 +54,7 @@ class Screen(Stage[Worst, None]):
         crowd = inputs.splits["auxiliary"][: CROWD * self.victim_count].to(inputs.ctx.device)
 
         def sender(moments: Sequence[int]) -> Sender:
-            return replay([kept[index] for index in moments], inputs, crowd, fresh=False).send
+            return replay([kept[index] for index in moments], inputs, crowd).send
 
         def error(moments: Sequence[int]) -> float:
             # Every candidate meets the same noise.
@@ -115,7 +115,7 @@ class Traffic(SendingTrained[NoValues, Intercepted]):
 
     def deploy(self, inputs: StageInputs, data: Images, fresh: bool) -> Deployed:
         kept = kept_moments(self.train, inputs)
-        return replay([kept[i] for i in inputs.values(self.screen).moments], inputs, data, fresh)
+        return replay([kept[i] for i in inputs.values(self.screen).moments], inputs, data)
 
     def circumstances(self, inputs: StageInputs) -> dict[str, int]:
         worst = inputs.values(self.screen)
