@@ -32,6 +32,7 @@ from .exporting.frames import Results as Results
 from .exporting.frames import results as results
 from .plugins.checks import check as check
 from .plugins.registry import register as register
+from .plugins.trained import TrainedModel as TrainedModel
 
 __version__: str
 _IMPORTED_AT: float

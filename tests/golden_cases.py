@@ -83,6 +83,7 @@ BUDGETS = {
     "bido": "image_weight=1, label_weight=10",
     "shredder": "steps=3",
     "disco": "proxy=l0",
+    "trained": 'model="golden_plugins:halves"',
     "bottleneck": "channels=2",
     "ressfl": "channels=2, expert=l0, warmup_steps=2",
 }

@@ -138,3 +138,9 @@ class Hijacker(Forger):
 class Blank(Attack):
     def run(self, view: ActivationView, ctx):
         return view.auxiliary[:1].expand(len(view.activations), -1, -1, -1)
+
+
+def halves():
+    """A split model that the arena did not build, for the goldens' five private classes."""
+    client = nn.Sequential(nn.Conv2d(1, 4, 3, 2), nn.Tanh())
+    return client, nn.Sequential(nn.Flatten(), nn.Linear(100, 5))

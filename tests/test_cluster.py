@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 import yaml
 from pyarrow import fs
 
@@ -47,6 +48,20 @@ class Hers(Defense):
                 mark.with_suffix(".new").rename(mark)
                 time.sleep(600)
         return sibling.WEIGHT * step.z.mean()
+"""
+MODEL = """
+from pathlib import Path
+import sibling, torch
+from torch import nn
+
+class Client(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x) + sibling.WEIGHT
+
+def load():
+    client = Client(1, 4, 3, 2)
+    client.load_state_dict(torch.load(Path(__file__).with_name("client.pt")))
+    return client, nn.Sequential(nn.Flatten(), nn.Linear(100, 5))
 """
 
 
@@ -129,11 +144,14 @@ def test_a_lost_node_changes_nothing_on_the_board(cluster, s3, tmp_path, digits,
     (mine / "hers.py").write_text(PLUGIN)
     shutil.copy(Path(__file__).with_name("fake_device.py"), mine)
     (mine / "sibling.py").write_text("WEIGHT = 0.1\n")
+    (mine / "model.py").write_text(MODEL)
+    torch.save(torch.nn.Conv2d(1, 4, 3, 2).state_dict(), mine / "client.pt")
     np.savez(
         mine / "own.npz", images=digits.pixels[::10].numpy(), labels=digits.labels[::10].numpy()
     )
     run = ["run", "smoke", "--plugin", mine / "hers.py", "--data", mine / "own.npz", "-d", "hers"]
     run += ["-d", "topk", "-a", "l0", "-a", "linear", "--set", "resources.checkpoint_seconds=0"]
+    run += ["-d", f'trained(model="{mine}/model.py:load")']
     # The GPUs are only declared, and a machine that has real ones must not use them here.
     cli(*run, "--serial", "--out", "calm", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
 
@@ -141,7 +159,7 @@ def test_a_lost_node_changes_nothing_on_the_board(cluster, s3, tmp_path, digits,
         [*ARENA, *run, "--address", cluster.address, "--set", f"store={s3}"], "log"
     ) as driver:
         wait_for(lambda: "Joining Ray" in Path("log").read_text())
-        shutil.rmtree(mine)  # From here on, only the driver has the plugin and the images.
+        shutil.rmtree(mine)  # From here on, only the driver has her code, weights and images.
         wait_for(
             lambda: Path("stalled").exists() and Path("log").read_text().count(" against ") >= 4
         )
@@ -154,6 +172,7 @@ def test_a_lost_node_changes_nothing_on_the_board(cluster, s3, tmp_path, digits,
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "key")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hush")
     assert board_json() == board_json("--out", "calm")
+    assert any("trained_elsewhere" in row["flags"] for row in board_json())
     assert not Path("arena-out/store").exists()
     played = last_played("arena-out")
     records = [

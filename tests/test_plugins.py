@@ -24,9 +24,10 @@ from support import HOSTILE_NAMES, ROOT, rows, write_plugin
 
 HER_STAGES = ["release hers", "linear against hers", "score linear against hers"]
 BUILT_IN = [plugin for kind in (Defense, Attack, Model) for plugin in built_in(kind).values()]
+CHECKED = [plugin for plugin in BUILT_IN if plugin is not public.TrainedModel]
 
 
-@pytest.mark.parametrize("plugin", BUILT_IN, ids=lambda plugin: plugin.__name__)
+@pytest.mark.parametrize("plugin", CHECKED, ids=lambda plugin: plugin.__name__)
 def test_every_built_in_passes_the_checks(plugin):
     assert check(plugin(width=0.1) if issubclass(plugin, Model) else plugin) is None
 

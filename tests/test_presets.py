@@ -106,6 +106,6 @@ def test_the_evaluator_does_not_take_a_papers_schedule(tmp_path):
 
 def test_smoke_plays_every_built_in():
     smoke = load_protocol("smoke")
-    for kind, listed in ((Defense, ["none", *smoke.defenses]), (Attack, smoke.attacks)):
+    for kind, listed in ((Defense, ["none", "trained", *smoke.defenses]), (Attack, smoke.attacks)):
         built_in = {n for n, c in registered(kind).items() if c.__module__.startswith("arena.")}
         assert set(listed) == built_in - AUDITS_ONLY

@@ -291,7 +291,7 @@ def test_what_cannot_be_tuned_is_refused(arena, spec, settings, message):
 DETECTORS = ("splitguard", "splitout", "scrutinizer")
 
 
-@pytest.mark.parametrize("name", sorted(set(built_in(Defense)) - {"none", *DETECTORS}))
+@pytest.mark.parametrize("name", sorted(set(built_in(Defense)) - {"none", "trained", *DETECTORS}))
 def test_every_built_in_declares_a_strength_that_it_accepts_throughout(name):
     (entrant,) = resolve(Defense, [name], {}, tune=True)
     ((key, own),) = entrant.ranges.items()

@@ -121,6 +121,18 @@ def test_the_walk_of_a_defense_that_learns_its_message(installed):
     assert {row["defense"] for row in board} >= {"codec", "vq(codes=tune)"}
 
 
+def test_the_walk_of_a_model_that_was_trained_elsewhere(installed):
+    page = (ROOT / "docs" / "trained-model.md").read_text()
+    Path("brief.toml").write_text('extends = "smoke"\nattacks = ["linear"]\nmodel.width = 0.5')
+    output = installed.follow(page.replace("quickstart", "brief.toml"))
+    assert "Absent, trained(" in output
+    board = json.loads(installed.shell("arena board --format json"))
+    hers = {row["defense"]: row for row in board if "trained_elsewhere" in row["flags"]}
+    assert len(hers) == 4 and all(row["rank"] for row in board)
+    named, passed = hers["trained(model='my_model:load')"], hers["trained(model=<modules>)"]
+    assert named["accuracy"] == passed["accuracy"] > 0.5
+
+
 def test_the_engineers_walk(installed):
     require_weights()
     page = (ROOT / "docs" / "audit.md").read_text()

@@ -34,6 +34,7 @@ from arena.notices import without_paths
 from arena.plugins import registry
 from arena.plugins.entrants import Entrant, resolve
 from arena.plugins.importing import load_file, sources_of
+from arena.plugins.trained import trained_part
 from arena.ranking.commands import run_command
 from arena.ranking.standings import gather
 from arena.store.folder import Files
@@ -171,6 +172,11 @@ class Referee:
             defenses=defenses, attacks=attacks, plugins=plugins, track=track, settled=settled or {}
         )
         tournament = Tournament(self.reference.protocol, settings, choices, self.out, self.force)
+        require(
+            not any(trained_part(group.defense.plugin) for group in tournament.plan.groups),
+            "A record must be replayed from its source, so it cannot hold a model that was trained "
+            "elsewhere. Play the board's protocol with arena run",
+        )
         board, recorded = board_id(tournament.plan.resolved), self.reference.info
         require(
             recorded is None or board == recorded.id,

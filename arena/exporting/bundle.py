@@ -34,7 +34,7 @@ def export(stored: StoredRow, seed: int, folder: Folder) -> dict[str, str | None
     writers: dict[str, Callable[[], bytes]] = {
         "model.safetensors": lambda: save(unpack(stored.training(seed))["final"]["weights"]),
         **{f"{side}.pt2": functools.partial(_program, model, side) for side in _SIDES},
-        "reconstructions.npz": lambda: _npz(stored.reconstructions()),
+        "reconstructions.npz": lambda: npz(stored.reconstructions()),
         "scores.csv": lambda: as_csv(stored.per_image()).encode(),
         "protocol.toml": lambda: _protocol(stored).encode(),
         "row.json": lambda: json.dumps(_record(stored, seed), indent=2).encode(),
@@ -63,7 +63,7 @@ def _program(build: Callable[[], DefendedModel], side: str) -> bytes:
     return program(model if side == "model" else model.get_submodule(side), inputs)
 
 
-def _npz(arrays: dict[str, Any]) -> bytes:
+def npz(arrays: dict[str, Any]) -> bytes:
     np.savez_compressed(buffer := io.BytesIO(), **arrays)
     return buffer.getvalue()
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from arena.exporting.stored_row import StoredRow, find
+from arena.exporting.stored_row import StoredRow, find, one_board
 from arena.leaderboards.tables.listing import Listing
 from arena.ranking.boards import boards_of
 from arena.ranking.selection import by_track
@@ -62,6 +62,17 @@ class Results:
         import pandas
 
         return pandas.DataFrame(self._find(label, track, board).per_image())
+
+    def roles(self, *, board: str | None = None) -> "dict[str, dict[str, numpy.ndarray]]":
+        """The `images` and `labels` of the roles private, source and validation."""
+        from arena.engine.planning.board_ids import board_id
+        from arena.exporting.rebuilding import reloaded
+        from arena.exporting.roles import open_roles
+
+        played = one_board(self._run, board)
+        protocols = self._plan.protocols if self._plan else []
+        known = (resolved.splits for resolved in protocols if board_id(resolved) == played.info.id)
+        return open_roles(next(known, None) or reloaded(played))
 
     def _find(self, label: str, track: str | None, board: str | None) -> StoredRow:
         return find(self._run, label, track, board)

@@ -18,6 +18,7 @@ from arena.engine.planning.board_ids import board_id
 from arena.engine.planning.planner import Plan
 from arena.engine.protocol.data import load_splits
 from arena.engine.protocol.schema import Protocol
+from arena.engine.stages.given import GivenBlueprint
 from arena.engine.stages.release import Release, released_parts
 from arena.errors import InputError, require
 from arena.exporting.stored_row import StoredRow
@@ -26,8 +27,10 @@ from arena.notices import notice
 from arena.plugins.entrants import Entrant, resolve, revived, with_values
 from arena.plugins.importing import load_file
 from arena.plugins.models import model_from
+from arena.plugins.trained import trained_part
 from arena.seeding import stream
 from arena.store.codec import unpack
+from arena.store.output import StoredBoard
 from arena.training.deployment import Trained, batch_size
 from arena.training.interception import could_have_sent
 from arena.training.recipe import Blueprint, plan_phases
@@ -89,6 +92,11 @@ def _from_plan(stored: StoredRow, plan: Plan | None) -> _Ingredients | None:
     return None
 
 
+def _load_plugins(played: StoredBoard) -> None:
+    for path in filter(Path.is_file, map(Path, played.info.plugin_files)):
+        load_file(path)
+
+
 def _from_records(stored: StoredRow) -> _Ingredients:
     entry, described = stored.standing.entry, dict(stored.played.info.protocol["model"])
     name, _ = described.pop("name"), described.pop("cut")
@@ -104,20 +112,22 @@ def _from_records(stored: StoredRow) -> _Ingredients:
     require(
         today.version == entry.version
         or (today.code, today.parameters) == (entry.code, entry.parameters),
-        f"The code of {entry.label} has changed since it played, or it held an object",
+        f"{entry.label} has other code or weights than it played with, or it held an object",
     )
     return _Ingredients(model, defense)
 
 
-def _reloaded(stored: StoredRow) -> Splits:
-    info = stored.played.info
+def reloaded(played: StoredBoard) -> Splits:
+    """Read the board's images again, and divide them as it did."""
+    info = played.info
     require(
         "passed from Python" not in info.protocol["data"]["name"],
-        f"{stored.standing.name} needs the private images, which were passed from Python. Call "
-        "arena.tournament with them again, which replays nothing, and take the model from that",
+        "This needs the private images, which were passed from Python. Call arena.tournament with "
+        "them again, which replays nothing, and take the model or the roles from that",
     )
+    _load_plugins(played)
     protocol = Protocol.model_validate(info.protocol)
-    name, cache, failure = protocol.data.name, stored.played.output.cache, ""
+    name, cache, failure = protocol.data.name, played.output.cache, ""
     rules = [partial(load_splits, protocol, name, cache), partial(earlier_splits, protocol, cache)]
     with chdir(folder if (folder := Path(info.folder)).is_dir() else Path()):
         # A board without a fingerprint is older than today's rule.
@@ -137,8 +147,7 @@ def rebuild(stored: StoredRow, seed: int, plan: Plan | None = None) -> DefendedM
     info, match = stored.played.info, stored.match(seed)
     state = unpack(stored.training(seed))["final"]
     if (known := _from_plan(stored, plan)) is None:
-        for path in filter(Path.is_file, map(Path, info.plugin_files)):
-            load_file(path)
+        _load_plugins(stored.played)
         known = _from_records(stored)
     defense = with_values(known.defense, match.search.chosen) if match.search else known.defense
     training = info.protocol["training"]
@@ -149,8 +158,10 @@ def rebuild(stored: StoredRow, seed: int, plan: Plan | None = None) -> DefendedM
     if "originals" in sent and not learns:  # Then any images of the right shape will do.
         data = Images(sent["originals"], sent["labels"])
     else:
-        data = (known.splits or _reloaded(stored))["private"]
+        data = (known.splits or reloaded(stored.played))["private"]
     blueprint = Blueprint(known.model, info.protocol["model"]["cut"], seed)
+    if given := trained_part(defense.plugin):
+        blueprint = GivenBlueprint.of(given)
     trained = Trained(blueprint, parts, len(info.class_names), state["weights"], state["private"])
     with stream(seed, Release.name), torch.no_grad():
         victim = trained.deploy(data, fresh=False)

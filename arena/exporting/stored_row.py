@@ -117,8 +117,7 @@ class StoredRow:
         return rows
 
 
-def find(run: Sequence[StoredBoard], label: str, track: str | None, board: str | None) -> StoredRow:
-    """The row with this label, or the only one that it names as a filter."""
+def one_board(run: Sequence[StoredBoard], board: str | None) -> StoredBoard:
     by_id = {played.info.id: played for played in run}
     if board is not None and board not in by_id:
         raise unknown("board", board, by_id)
@@ -126,7 +125,12 @@ def find(run: Sequence[StoredBoard], label: str, track: str | None, board: str |
         keys = differences([played.info for played in run])
         listed = "; ".join(f"{one} ({described(own)})" for one, own in keys.items())
         raise InputError(f"The last run was a study. Choose its board with --board ID: {listed}")
-    played = by_id[board] if board else run[0]
+    return by_id[board] if board else run[0]
+
+
+def find(run: Sequence[StoredBoard], label: str, track: str | None, board: str | None) -> StoredRow:
+    """The row with this label, or the only one that it names as a filter."""
+    played = one_board(run, board)
     (own,) = by_track(boards_of(played), track)[0]
     rows = list(zip(own.standings, own.rows, strict=True))
     found = [pair for pair in rows if pair[0].name == label]

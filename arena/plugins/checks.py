@@ -32,6 +32,7 @@ from arena.plugins.gradients import gradient_faults
 from arena.plugins.identity import label
 from arena.plugins.importing import load_file
 from arena.plugins.strength import idle_strengths
+from arena.plugins.trained import trained_part
 from arena.seeding import stream
 from arena.store.cache import StageCache
 from arena.store.volume import Volume
@@ -88,6 +89,11 @@ def candidates(source: Any, kind: type | None = None) -> list[tuple[str, Any]]:
 
 
 def faults(plugin: Any) -> list[str]:
+    require(
+        not (isinstance(plugin, Defense) and trained_part(plugin)),
+        "A trained model fits only its own board. arena run checks it before any attack, and so "
+        "does arena run --dry-run",
+    )
     if isinstance(plugin, Defense) and (idle := list(_idle_parts(plugin))):
         return idle
     with tempfile.TemporaryDirectory() as folder:

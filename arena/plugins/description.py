@@ -45,6 +45,20 @@ def _is_users(module: str) -> bool:
     return not installed
 
 
+class Described:
+    """A large value that never changes, so that it is described only once and never copied."""
+
+    def __init__(self, title: str, value: Any, description: Any, describer: "Describer") -> None:
+        self.title, self.value = title, value
+        self.digest, self.modules = digest(description), frozenset(describer.modules)
+
+    def __deepcopy__(self, memo: object) -> "Described":
+        return self
+
+    def __repr__(self) -> str:
+        return f"<{self.title}>"
+
+
 class Describer:
     """Describes interactive code by its bytecode and globals, and code in files by its name."""
 
@@ -59,6 +73,9 @@ class Describer:
     def __call__(self, value: Any, seen: frozenset[int] = frozenset()) -> Any:
         if isinstance(value, bool | int | float | str | None):
             return value
+        if isinstance(value, Described):
+            self.modules |= value.modules
+            return value.digest
         if isinstance(value, bytes | complex | range | slice | Enum | PurePath | torch.dtype):
             return repr(value)
         if isinstance(value, torch.Tensor):

@@ -19,6 +19,7 @@ from arena.plugins.identity import code_of, identify, literal, off_default, para
 from arena.plugins.limits import require_finite_work
 from arena.plugins.literals import is_plain, nested_as
 from arena.plugins.ranges import Range, Tune
+from arena.plugins.trained import TrainedModel
 from arena.store.records import Entry, Part, Role, prefixes
 
 T = TypeVar("T")
@@ -47,6 +48,7 @@ class Entrant(Generic[T]):
             parts=[member.part() for member in self.members],
             summary=" ".join(registry.summary_of(type(m.plugin))[:200] for m in self.members),
             code=self.code,
+            trained_elsewhere=any(isinstance(m.plugin, TrainedModel) for m in self.members),
         )
 
 
@@ -125,6 +127,8 @@ def resolve(
 
 def _members(kind: type, item: Any, defaults: Defaults) -> Iterator[list[_Member]]:
     what = registry.KINDS[kind]
+    if kind is Defense and isinstance(item, tuple):
+        item = TrainedModel(item)
     if not isinstance(item, str):
         require(isinstance(item, kind), f"{item!r} is neither a SPEC nor a {what} instance")
         objects = parts(item) if kind is Defense else (item,)

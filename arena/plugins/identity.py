@@ -12,7 +12,7 @@ from typing import Any
 
 import arena
 from arena.hashing import digest
-from arena.plugins.description import Describer, is_interactive
+from arena.plugins.description import Described, Describer, is_interactive
 from arena.plugins.importing import is_served, sources_of
 from arena.plugins.literals import written
 from arena.plugins.memory import remembered
@@ -39,9 +39,14 @@ def code_name(plugin: type) -> str:
 
 
 def code_of(plugin: Any) -> dict[str, str]:
-    """The version of the plugin's class, and of each module that its parameters come from."""
+    """The version of the plugin's class, of each module behind its state, and of any weights."""
     used = {f"module {module}": _module_version(module) for module in _modules_in(vars(plugin))}
+    used |= {one.title: one.digest for one in described_in(plugin)}
     return {code_name(type(plugin)): code_version(type(plugin))} | used
+
+
+def described_in(plugin: Any) -> list[Described]:
+    return [value for value in vars(plugin).values() if isinstance(value, Described)]
 
 
 @remembered
@@ -135,4 +140,6 @@ def literal(value: Any) -> str:
     """A parameter's value as a SPEC writes it; other objects are named by type and content."""
     if isinstance(value, int | float | str | tuple | None):
         return written(value)
+    if isinstance(value, Described):  # Without a hash, new weights take the old ones' row.
+        return "<modules>"
     return f"<{type(value).__name__} {digest(Describer()(value))[:6]}>"

@@ -119,6 +119,7 @@ def _import_built_ins() -> None:
         for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
             importlib.import_module(f"{package}.{module.name}")
     importlib.import_module("arena.data.named")
+    importlib.import_module("arena.plugins.trained")
 
 
 @functools.cache

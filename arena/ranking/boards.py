@@ -61,6 +61,12 @@ class Board:
     def attacks(self) -> list[Entry]:
         return self.standings[0].attacks
 
+    @property
+    def absent(self) -> list[str]:
+        """These defenses cannot play here, since the track attacks a training that they lack."""
+        entries = self.standings[0].roster.listed("defense") if self.track.needs_training else []
+        return sorted(entry.label for entry in entries if entry.trained_elsewhere)
+
     def match_rows(self) -> list[Row]:
         return [row for standing in self.standings for row in match_rows(standing)]
 

@@ -65,6 +65,8 @@ def standing_row(
         flags.add("naive")
     if not _is_masked(standing, control):
         flags -= set(track.last_resorts) & set(track.doubts)
+    if standing.entry.trained_elsewhere:
+        flags.add("trained_elsewhere")
     if is_blind:
         flags.add("uninformative")
     elif not result.beats_controls:
@@ -131,9 +133,10 @@ def match_rows(standing: Standing) -> Iterator[Row]:
 def _costs(standing: Standing, control: Standing | None, info: BoardInfo) -> Row:
     """Costs are means over seeds, since a tuned setting may differ between them."""
     own, plain = standing.cost("training_seconds"), control and control.cost("training_seconds")
+    cut = info.protocol.get("model", {}).get("cut")
     sizes = {name: standing.cost(name) for name in ("bytes_sent", "client_macs")}
     return {
-        "cut": info.protocol.get("model", {}).get("cut"),
+        "cut": None if standing.entry.trained_elsewhere else cut,
         **{name: size and round(size) for name, size in sizes.items()},
         "training_seconds": own,
         "training_time": own / plain if own and plain else None,

@@ -103,6 +103,8 @@ class Entry:
     summary: str = ""
     code: dict[str, str] = field(default_factory=dict)
     """The version or source hash of each plugin and module that it rests on."""
+    trained_elsewhere: bool = False
+    """Its model came trained, so it plays no track that attacks the training."""
     mark: Literal["edited", "dropped"] | None = None
     dropped_until: float | None = None
     """The date of its last match before it was dropped. Those stay off if it plays again."""

@@ -94,6 +94,8 @@ class TrackInfo:
     """Tables that set tracks side by side call it so, as in "in use"."""
     about: str = ""
     """Its threat model, in two plain sentences."""
+    needs_training: bool = False
+    """Whether it attacks the training, so that a model trained elsewhere cannot play."""
     columns: Sequence[Column]
     ranks_by: str
     axis: str

@@ -138,7 +138,7 @@ def _spare(
     data, classes, device = inputs.images("auxiliary"), inputs.splits.classes(), inputs.ctx.device
     parts = training_parts(train.phase.defense)
     model, hooks = train.blueprint.build(parts, data, classes, device)
-    other = replace(train.blueprint, seed=stream_seed("clone", train.seed))
+    other = train.blueprint.with_other_weights(stream_seed("clone", train.seed))
     weights = dict(other.build(parts, data, classes, device)[0].named_parameters())
     model.load_state_dict(weights, strict=False)
     fit_normalisation(model, data)
@@ -162,7 +162,12 @@ class ServerTrack(Track):
         budget = Note("These attacks get no doublings, so any entry may leak more than shown.")
         notes = [*track_info.notes[:-1], budget]
         return replace(
-            track_info, title=self.title, about=self.about, notes=notes, question=self.name
+            track_info,
+            title=self.title,
+            about=self.about,
+            notes=notes,
+            question=self.name,
+            needs_training=True,
         )
 
     def check(self, resolved: ResolvedProtocol, attacks: Sequence[Entrant[Attack]]) -> None:

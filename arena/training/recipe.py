@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import torch
 
@@ -44,6 +44,9 @@ class Blueprint:
     model: Model
     cut: int
     seed: int
+
+    def with_other_weights(self, seed: int) -> Self:
+        return replace(self, seed=seed)
 
     def build(
         self, defenses: Iterable[Defense], data: Images, classes: int, device: torch.device

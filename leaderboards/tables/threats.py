@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from arena.leaderboards.tables import wording
+from arena.notices import examples
 from arena.ranking.boards import Board, boards_of
 from arena.ranking.standings import Row
 from arena.store.output import StoredBoard
@@ -17,7 +18,9 @@ def threat_boards(played: StoredBoard) -> list[Board]:
     return [latest[name] for name in dict.fromkeys([*order, *latest]) if name in latest]
 
 
-def _cell(board: Board, row: Row | None) -> str:
+def _cell(board: Board, name: str, row: Row | None) -> str:
+    if name in board.absent:
+        return "trained elsewhere"
     if row is None or row["attack"] is None:
         return "not played" if row is None else str(row["status"])
     recovered = board.track.by_name.get(RECOVERED)
@@ -41,7 +44,10 @@ def threat_table(boards: Sequence[Board], own: str) -> wording.Table:
         [
             name,
             wording.number(wording.ACCURACY, ours[name]["accuracy"] if name in ours else None),
-            *(_cell(board, found.get(name)) for board, found in zip(boards, rows, strict=True)),
+            *(
+                _cell(board, name, found.get(name))
+                for board, found in zip(boards, rows, strict=True)
+            ),
         ]
         for name in dict.fromkeys(row["defense"] for board in ordered for row in board.rows)
     ]
@@ -60,6 +66,8 @@ def threat_table(boards: Sequence[Board], own: str) -> wording.Table:
         about = track.about or f"{track.title}."
         label = name if name == track.name else f"{name} (the {track.name} track)"
         notes.append(f"{label}: {about}{other * (board.info.id != own)}")
+    if absent := sorted({name for board in boards for name in board.absent}):
+        notes.append(f"Absent from some tracks, {examples(absent)}: {wording.ABSENT}.")
     return wording.Table(
         "Every defense against every threat model",
         ["Defense", wording.heading(wording.ACCURACY), *headings],

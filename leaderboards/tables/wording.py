@@ -28,7 +28,10 @@ FLAGS = {
     "range",
     "all_fits": "even the strongest setting that the range allows fits the budget",
     "no_effect": "a tuned parameter changed neither accuracy nor privacy at the settings tried",
+    "trained_elsewhere": "the model came trained, with its own architecture and cut, so the arena "
+    "cannot vouch for which images it saw, and its seeds vary only the attacks",
 }
+ABSENT = "trained elsewhere, so there is no training to attack"
 LEARNT_SHARE = 1 / 3
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
 
@@ -138,6 +141,8 @@ def notes(board: Board, signs: bool = True) -> list[str]:
             reasons.setdefault((row["status"], row["reason"]), []).append(row["defense"])
     for (status, reason), names in reasons.items():
         lines.append(f"{status.replace('_', ' ').capitalize()}, {examples(names)}: {reason}")
+    if board.absent:
+        lines.append(f"Absent, {examples(board.absent)}: {ABSENT}.")
     if not all(standing.is_scored for standing in board.standings):
         lines.append("Play what is missing, or take an entry off with arena drop -d or -a NAME.")
     return list(filter(None, lines))

@@ -12,6 +12,7 @@ from arena.api.model import Model
 from arena.api.score import Score
 from arena.data.splits import Splits
 from arena.engine.planning.board_ids import board_id
+from arena.engine.planning.fitting import check_fit
 from arena.engine.planning.planner import MatchGroup
 from arena.engine.protocol.data import load_splits
 from arena.engine.protocol.schema import Protocol
@@ -22,11 +23,14 @@ from arena.hashing import digest
 from arena.notices import examples, notice
 from arena.plugins import registry
 from arena.plugins.entrants import Entrant, configurable, instantiate, resolve
+from arena.plugins.identity import label
 from arena.plugins.models import check_cut, model_from
+from arena.plugins.trained import trained_part
 from arena.store.output import Output
 from arena.store.records import UNDEFENDED, Search
 from arena.store.tracks import ROW_FIELDS
 from arena.tracks.catalogue import GUIDE, TRACKS, attacks_by_track, track_of
+from arena.tracks.track import Track
 
 MAX_MATCHES = 20_000
 
@@ -118,6 +122,7 @@ def _resolve(
         require(not twins, f"A board has a field called {''.join(twins[:1])}; rename that score")
     for track, own in by_track.items():
         track.check(resolved, own)
+    absent = _absences(resolved, defenses, list(by_track))
     several = [defense.label for defense in defenses if len(defense.ranges) > 1]
     if several and any(track.views != GUIDE.views for track in by_track):
         notice(f"The {GUIDE.name} track alone chooses among the settings of {examples(several)}")
@@ -137,7 +142,25 @@ def _resolve(
         for seed in range(seeds)
         for defense in defenses
         for track, own in by_track.items()
+        if (defense.version, track) not in absent
     ]
+
+
+def _absences(
+    resolved: ResolvedProtocol, defenses: Sequence[Entrant[Defense]], tracks: Sequence[Track]
+) -> set[tuple[str, Track]]:
+    """Check each model that came trained, and return its entries with the tracks that they skip."""
+    given = [(defense, part) for defense in defenses if (part := trained_part(defense.plugin))]
+    for part in {part.halves.digest: part for _, part in given}.values():
+        try:
+            check_fit(part, resolved.splits)
+        except InputError as error:
+            raise InputError(f"{label(part)}: {error}") from error
+    skipped = [track for track in tracks if track.track_info(resolved).needs_training]
+    if given and skipped == tracks:
+        labels = examples([defense.label for defense, _ in given])
+        notice(f"Left out, as trained elsewhere while all these attacks need a training: {labels}")
+    return {(defense.version, track) for defense, _ in given for track in skipped}
 
 
 def _with_enough_epochs(protocol: Protocol, images: int) -> Protocol:
@@ -160,7 +183,8 @@ def _models(protocol: Protocol, choices: Choices) -> list[tuple[Model, int]]:
         require(
             isinstance(choices.model, Model),
             "model must be an instance of an arena.Model. Name a built-in one in settings, as "
-            '{"model.name": "vgg11"}, and give a trained nn.Module to arena.audit',
+            '{"model.name": "vgg11"}. Enter a trained model as defenses=[(client, server)], or '
+            "give it to arena.audit",
         )
         registry.kind_of(type(choices.model))
     return [

@@ -5,6 +5,8 @@ share that memory. Only those that are attacked are written to the store.
 """
 
 import dataclasses
+import io
+import pickle
 import time
 import uuid
 import warnings
@@ -22,14 +24,15 @@ from arena.engine.runners.job import Job
 from arena.engine.stages.execution import BrokenGpu, OutOfMemory, Request, execute
 from arena.engine.stages.stage import AnyStage
 from arena.errors import InputError, explain
-from arena.plugins.identity import shipped_sources
+from arena.plugins.description import Described
+from arena.plugins.identity import described_in, shipped_sources
 from arena.plugins.importing import provide
 from arena.plugins.sources import Source
 from arena.store.cache import StageCache
 from arena.store.volume import Volume
 
 REPORT_SECONDS = 2.0
-_Opened = tuple[dict[str, AnyStage], dict[str, Splits], StageCache]
+_Opened = tuple[dict[str, Described], dict[str, AnyStage], dict[str, Splits], StageCache]
 _opened: dict[str, _Opened] = {}
 
 
@@ -38,6 +41,8 @@ class WorkerPayload:
     id: str
     installation: str
     sources: dict[str, Source]
+    models: np.ndarray
+    """The models that came trained travel once, and each pickled stage only names them."""
     stages: np.ndarray
     """Pickled, since they can be read only once the plugins' sources are in place."""
     data: dict[str, tuple[Splits, dict[str, list[np.ndarray]]]]
@@ -45,9 +50,24 @@ class WorkerPayload:
     store: str
 
 
-def pickled(stages: dict[str, AnyStage]) -> bytes:
+class _Naming(cloudpickle.CloudPickler):
+    def persistent_id(self, value: object) -> str | None:
+        return value.digest if isinstance(value, Described) else None
+
+
+def _unpickled(content: Any, models: dict[str, Described]) -> dict[str, AnyStage]:
+    class Finding(pickle.Unpickler):
+        def persistent_load(self, name: str) -> Described:
+            return models[name]
+
+    stages: dict[str, AnyStage] = Finding(io.BytesIO(content)).load()
+    return stages
+
+
+def pickled(value: object, pickler: Any = _Naming) -> bytes:
     try:
-        return bytes(cloudpickle.dumps(stages))
+        pickler(buffer := io.BytesIO()).dump(value)
+        return buffer.getvalue()
     except Exception as error:
         message = f"A plugin cannot be sent to Ray's workers ({error}); fix it or run serially"
         raise InputError(message) from error
@@ -55,10 +75,12 @@ def pickled(stages: dict[str, AnyStage]) -> bytes:
 
 def pack_payload(job: Job) -> WorkerPayload:
     """It holds the stages known now. Those that the plan adds travel with their trials."""
+    models = {one.digest: one for plugin in job.plugins for one in described_in(plugin)}
     return WorkerPayload(
         id=uuid.uuid4().hex,
         installation=installation(),
         sources=shipped_sources(job.plugins),
+        models=np.frombuffer(pickled(models, cloudpickle.CloudPickler), np.uint8),
         stages=np.frombuffer(pickled(job.schedule.open), np.uint8),
         data={name: _as_arrays(splits) for name, splits in job.splits.items()},
         store=job.results.volume.portable_location,
@@ -82,8 +104,10 @@ def _open(payload: WorkerPayload) -> _Opened:
     if payload.id not in _opened:
         _opened.clear()
         provide(payload.sources)
+        models = cloudpickle.loads(payload.models.data)
         _opened[payload.id] = (
-            cloudpickle.loads(payload.stages.data),
+            models,
+            _unpickled(payload.stages.data, models),
             {name: _from_arrays(*packed) for name, packed in payload.data.items()},
             StageCache(Volume(payload.store)),
         )
@@ -95,8 +119,10 @@ def run_trial(config: dict[str, Any], payload: WorkerPayload) -> dict[str, Any]:
     if installation() != payload.installation:  # A node that joined after the first checks.
         return {"failure": f"A worker has arena {installation()}, not {payload.installation}"}
     try:
-        stages, splits, results = _open(payload)
-        stage = (cloudpickle.loads(config["added"]) if config["added"] else stages)[config["stage"]]
+        models, stages, splits, results = _open(payload)
+        stage = (_unpickled(config["added"], models) if config["added"] else stages)[
+            config["stage"]
+        ]
     except Exception as error:
         return {"failure": f"A worker cannot load the plugins: {explain(error)}"}
     last = -REPORT_SECONDS

@@ -20,6 +20,7 @@ from arena.api.views import GanBudget
 from arena.data.splits import Splits
 from arena.engine.protocol.schema import Protocol
 from arena.engine.stages.client_alone import RATE_SHARE, ClientAlone
+from arena.engine.stages.given import GivenBlueprint, Load
 from arena.engine.stages.moments import epochs_to_keep
 from arena.engine.stages.prior import PublicGan
 from arena.engine.stages.release import Release, released_parts
@@ -28,6 +29,7 @@ from arena.engine.stages.training import Train
 from arena.errors import InputError, explain, require
 from arena.plugins.entrants import Entrant
 from arena.plugins.identity import label
+from arena.plugins.trained import TrainedModel, trained_part
 from arena.store.records import Effort
 from arena.training.recipe import Blueprint, Recipe, plan_phases
 
@@ -148,6 +150,8 @@ class Graph:
 
     def train(self, target: int = 0) -> Train:
         """The last phase of training, for the victim's model or a further one."""
+        if given := trained_part(self.phases[-1].defense):
+            return self._load(given)
         resolved, train = self.resolved, None
         model, cut = resolved.models[target]
         attacked = resolved.protocol.activations.epochs
@@ -169,6 +173,12 @@ class Graph:
             )
         assert train is not None
         return train
+
+    def _load(self, given: TrainedModel) -> Load:
+        """Every seed, sum and target shares the one model that its user has trained."""
+        (phase,) = plan_phases(Sum(), epochs=0, clients=1, lr=0)
+        fields = {"blueprint": GivenBlueprint.of(given), "phase": phase, "recipe": Recipe()}
+        return self.add(Load, f"load {label(given)}", 0, role="private", **fields)
 
     def release(self) -> Release:
         section = self.resolved.protocol.activations

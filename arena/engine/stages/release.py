@@ -10,7 +10,7 @@ from torch import Tensor
 
 from arena.api.defense import Defense, overrides, parts, shapes_training
 from arena.api.images import Images
-from arena.engine.stages.stage import Stage, StageInputs, T, V, lineage
+from arena.engine.stages.stage import Stage, StageInputs, T, V
 from arena.engine.stages.training import Train, TrainingLog
 from arena.seeding import stream
 from arena.training.costs import bytes_sent, client_macs, server_macs
@@ -127,13 +127,13 @@ class Release(SendingTrained[Price, Released]):
         fitting = (time.monotonic() - start) * any(overrides(part, "fit") for part in self.parts)
         (plain, balanced), victims = accuracies(victim, inputs.images("test")), self.victims(inputs)
         sent, few = intercept(victim.send, victims.floats()), victims[:2].floats()
-        phases = filter(None, (inputs.cache.stage_result(one.key) for one in lineage(self.train)))
-        costs = {
+        costs: dict[str, float] = {
             "bytes_sent": bytes_sent(victim.send, few),
             "client_macs": client_macs(victim.send, few),
             "server_macs": server_macs(victim.model, sent["activations"][:2]),
-            "training_seconds": fitting + sum(phase.seconds for phase in phases),
         }
+        if (seconds := self.train.seconds(inputs)) is not None:
+            costs["training_seconds"] = fitting + seconds
         log = vars(inputs.values(self.train))
         price = Price(accuracy=plain, balanced_accuracy=balanced, costs=costs, **log)
         return price, Released(**sent, originals=victims.pixels, labels=victims.labels)

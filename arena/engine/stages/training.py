@@ -10,7 +10,7 @@ from arena.api.defense import Defense, Phase, training_parts
 from arena.api.images import Images
 from arena.api.model import Normalize, SplitModel, evaluating
 from arena.engine.stages.moments import Moment, Recording
-from arena.engine.stages.stage import Stage, StageInputs
+from arena.engine.stages.stage import Stage, StageInputs, lineage
 from arena.state import capture, snapshot
 from arena.training.deployment import Trained, accuracy
 from arena.training.federated import ADDED_LOSS, Federation
@@ -82,6 +82,11 @@ class Train(Stage[TrainingLog, States]):
         if self.phase.fit_normalisation:
             fit_normalisation(model, data)
         return Federation(model, hooks, data, classes, self.phase, self.recipe, ctx)
+
+    def seconds(self, inputs: StageInputs) -> float | None:
+        """Return how long this phase and the earlier ones took."""
+        phases = (inputs.cache.stage_result(one.key) for one in lineage(self))
+        return sum(phase.seconds for phase in phases if phase)
 
     def precision_used(self, inputs: StageInputs) -> str:
         """What `auto` meant on the machine that ran this stage. Later phases and replays follow."""

@@ -1,7 +1,7 @@
 """Stages of the activation track: each attack reconstructs, and its images are measured."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypedDict
 
@@ -87,7 +87,7 @@ class Reconstruct(Stage[Attacked, Reconstructions]):
             return view
         data, train = inputs.images("auxiliary"), self.release.train
         # The victim's seed would hand over its initial weights.
-        blueprint = replace(train.blueprint, seed=stream_seed("clone", self.seed))
+        blueprint = train.blueprint.with_other_weights(stream_seed("clone", self.seed))
         clone, _ = blueprint.build(
             self.release.parts, data, inputs.splits.classes(), inputs.ctx.device
         )

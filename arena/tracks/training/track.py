@@ -37,6 +37,7 @@ class TrainingTrack(ActivationTrack):
             in_use,
             title="Leakage in training",
             question="in training",
+            needs_training=True,
             about="A curious server knows the client's weights and its defense, and has similar "
             "images of its own. It rebuilds the private images from what it received while they "
             "trained, and the worst moment counts.",
