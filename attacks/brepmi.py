@@ -54,7 +54,7 @@ def _starts(view: LabelView, budget: int) -> tuple[Tensor, Tensor, int]:
     return starts, found, spent
 
 
-@register("brepmi", version=1)
+@register("brepmi", version=2)
 @dataclass
 class BrepMi(Attack):
     """Boundary repulsion: walk into a class by asking for labels, `queries` per image.

@@ -19,7 +19,7 @@ CANDIDATES = 512
 LATENT_LR, PIXEL_LR = 0.3, 0.1
 
 
-@register("gan_prior", version=1)
+@register("gan_prior", version=2)
 @dataclass
 class GanPrior(Attack):
     """Latent search in the public GAN, then refinement of the pixels.

@@ -1,7 +1,9 @@
 """GMI (Zhang et al., CVPR 2020, arXiv:1911.07135): search the public GAN for a class.
 
-Departures: losses are summed, so the step does not depend on how many classes are attacked,
-and the logits are rescaled to a common spread unless `calibrate` is false.
+Departures: the authors' cross-entropy saturates as soon as the target agrees, so the default is a
+margin; `loss=cross_entropy` is theirs. Losses are summed, so the step does not depend on how many
+classes are attacked. The rate decays. The logits are rescaled to a common spread unless
+`calibrate` is false.
 """
 
 from dataclasses import dataclass
@@ -9,10 +11,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from arena import Attack, ClassView, Context, register, require
-from arena.toolkit import calibrated, cross_entropy_loss, search_points
+from arena.toolkit import LossName, calibrated, identity_loss, search_points
 
 
-@register("gmi", version=1)
+@register("gmi", version=2)
 @dataclass
 class Gmi(Attack):
     """Latent search in a WGAN-GP that never saw the target.
@@ -21,12 +23,14 @@ class Gmi(Attack):
     Cost: the shared GAN, then `steps` passes per image
     """
 
-    steps: int = 2400
+    steps: int = 300
     calibrate: bool = True
+    loss: LossName = "margin"
 
     def __post_init__(self) -> None:
         require(self.steps >= 1, "steps must be at least 1")
 
     def run(self, view: ClassView, ctx: Context) -> Tensor:
         targets = calibrated(view.targets, view.public) if self.calibrate else view.targets
-        return search_points(view.prior, cross_entropy_loss(targets), view.labels, self.steps, ctx)
+        loss = identity_loss(targets, self.loss)
+        return search_points(view.prior, loss, view.labels, self.steps, ctx)

@@ -3,7 +3,8 @@
 Departures: logits are centred and rescaled to a common spread, and the feature penalty is
 relative to the features' variance, so that no scaling of the target changes the attack. The
 students are small convolutional nets of different depths, not EfficientNets, and are
-distilled with Adam on shifted and rotated public images.
+distilled with Adam on shifted and rotated public images. The searches are the arena's, whose
+rates decay and whose Gaussians are pulled towards likely latents.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -80,7 +81,7 @@ class Distillation(Preparation):
         return students.state_dict()
 
 
-@register("lomma", version=1)
+@register("lomma", version=2)
 @dataclass
 class Lomma(Attack):
     """KED-MI or GMI with the logit loss, which never saturates, and distilled students.
@@ -90,7 +91,7 @@ class Lomma(Attack):
     """
 
     base: Literal["kedmi", "gmi"] = "kedmi"
-    steps: int = 2400
+    steps: int = 300
     students: int = 3
     distill_steps: int = 10_000
     feature_weight: float = 1.0

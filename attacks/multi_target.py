@@ -5,16 +5,17 @@ weigh equally in both stages. The protocol's `classes.extra_models` names all bu
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import Tensor
 
 from arena import Attack, ClassView, Context, Preparation, register, require
-from arena.attacks.kedmi import base_attack
+from arena.attacks.kedmi import KedMi, base_attack
+from arena.toolkit import LossName
 
 
-@register("multi_target", version=1)
+@register("multi_target", version=2)
 @dataclass
 class MultiTarget(Attack):
     """KED-MI or GMI against several models at once.
@@ -25,14 +26,25 @@ class MultiTarget(Attack):
 
     targets: int = 3
     base: Literal["kedmi", "gmi"] = "kedmi"
-    steps: int = 2400
+    steps: int = 300
     calibrate: bool = True
+    loss: LossName = "margin"
+    discriminator_weight: float = 2.0
 
     def __post_init__(self) -> None:
         require(min(self.targets, self.steps) >= 1, "targets and steps must be at least 1")
+        self._base()
+
+    def _base(self) -> KedMi:
+        return replace(
+            base_attack(self.base, self.steps),
+            calibrate=self.calibrate,
+            loss=self.loss,
+            discriminator_weight=self.discriminator_weight,
+        )
 
     def needs(self) -> Mapping[str, Preparation]:
-        return base_attack(self.base, self.steps, self.calibrate).needs()
+        return self._base().needs()
 
     def run(self, view: ClassView, ctx: Context) -> Tensor:
-        return base_attack(self.base, self.steps, self.calibrate).run(view, ctx)
+        return self._base().run(view, ctx)

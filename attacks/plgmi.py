@@ -182,5 +182,5 @@ class PlgMi(Attack):
 
         start = torch.randn(len(labels), Generator.latent_size, device=ctx.device)
         chunk = batch_size(view.public)
-        z = descend(start, loss, (-math.inf, math.inf), self.steps, 0.1, chunk, ctx)
+        z = descend(start, loss, None, self.steps, 0.1, chunk, ctx)
         return torch.cat(list(map(generator, z.split(chunk), labels.split(chunk))))

@@ -70,6 +70,8 @@ BUDGETS = {
     "refiner": "steps=3, rounds=2, width=8",
     "unsplit": "rounds=2, steps=2",
     "gan_prior": "latent_steps=2, steps=2",
+    "ppa": "steps=2, samples=20, candidates=2, crops=2",
+    "ifgmi": "steps=2, samples=20, block_steps=2",
     "brepmi": "queries=300",
     "multi_target": "targets=2, steps=3",
     "lomma": "steps=3, students=1, distill_steps=2",

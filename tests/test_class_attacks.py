@@ -9,6 +9,7 @@ from arena import Context, Images, InputError, LabelView
 from arena.attacks import brepmi, kedmi, plgmi
 from arena.attacks.lomma import Lomma, logit_loss
 from arena.attacks.multi_target import MultiTarget
+from arena.attacks.portrait import Portrait
 from arena.engine.stages.stage import StageInputs
 from arena.scoring.classes import Judge, reference_of
 from arena.toolkit import Discriminator, Generator, Prior, cross_entropy_loss, search_points
@@ -16,7 +17,8 @@ from arena.toolkit.gan import critic_loss
 from arena.training.deployment import label_oracle
 from support import matches_of, rows
 
-CLASS_ATTACKS = ["gmi", "kedmi", "multi_target", "lomma", "plgmi", "brepmi"]
+CLASS_ATTACKS = ["gmi", "kedmi", "multi_target", "lomma"]
+CLASS_ATTACKS += ["plgmi", "brepmi", "ppa", "ifgmi", "portrait"]
 
 
 class Transparent:
@@ -150,14 +152,17 @@ def test_multi_target_with_one_model_is_kedmi_and_another_model_counts(arena):
 
 
 @pytest.mark.parametrize(
-    "attack", [kedmi.KedMi(steps=3, entropy_under="target"), Lomma(steps=3, distill_steps=2)]
+    "attack",
+    [kedmi.KedMi(steps=3, entropy_under="target"), Lomma(steps=3, distill_steps=2), Portrait(2)],
 )
-def test_an_attack_leaves_the_target_as_it_was(arena, attack):
+def test_an_attack_leaves_the_target_and_the_prior_as_they_were(arena, attack):
     view = view_of(arena, "gmi")
-    before = copy.deepcopy(view.targets[0].state_dict())
+    both = torch.nn.ModuleList([view.targets[0], view.prior.generate])
+    before = copy.deepcopy(both.state_dict())
     attack_directly(attack, view)
     assert any("running_mean" in name for name in before)
-    torch.testing.assert_close(view.targets[0].state_dict(), before, atol=0, rtol=0)
+    torch.testing.assert_close(both.state_dict(), before, atol=0, rtol=0)
+    assert not any(layer._forward_hooks or layer.training for layer in both[0].model.modules())
 
 
 def test_a_new_target_retrains_kedmis_gan_but_not_the_public_one(arena):
@@ -192,7 +197,7 @@ def test_the_ablation_is_one_sweep(arena):
 def test_three_private_classes_at_28_pixels_run_through_every_attack(arena):
     summary = arena.play([], CLASS_ATTACKS, data__size=28, classes__private=["2", "7", 4])
     assert summary.played.info.class_names == ["2", "7", "4"]
-    assert [m.scores["images"] for m in matches_of(summary)] == [6] * 6
+    assert [m.scores["images"] for m in matches_of(summary)] == [6] * len(CLASS_ATTACKS)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ MODEST = {
     "classes__extra_models": [{"name": "vgg11", "width": 0.125}],
     "classes__evaluator": {"name": "strided", "width": 1.0},
     "classes__evaluator_epochs": 8,
-    "classes__gan": {"width": 8, "steps": 300},
+    "classes__gan": {"width": 8, "steps": 150},
 }
 MORE_IMAGES = MODEST | {"classes__images_per_class": 30}
 SLOW = pytest.mark.slow
@@ -46,11 +46,13 @@ EFFECTS = [
     pytest.param("urvfl(decoder_steps=100)", "quickstart", SERVED, 0.7, marks=SLOW),
     pytest.param("gan_prior(latent_steps=10, steps=40)", "grand", MODEST, 0.5, marks=SLOW),
     pytest.param("gmi(steps=60)", "grand", MODEST, 0.1, marks=SLOW),
-    pytest.param("kedmi(steps=200)", "grand", MODEST, 0.1, marks=SLOW),
+    pytest.param("kedmi(steps=60)", "grand", MODEST, 0.1, marks=SLOW),
     pytest.param("lomma(base=gmi, steps=60, students=0)", "grand", MODEST, 0.1, marks=SLOW),
     pytest.param("plgmi(steps=30)", "grand", MODEST, 0.1, marks=SLOW),
+    pytest.param("ppa(steps=30, candidates=2, crops=5)", "grand", MODEST, 0.1, marks=SLOW),
+    pytest.param("ifgmi(steps=30)", "grand", MODEST, 0.1, marks=SLOW),
     pytest.param("portrait(steps=60)", "grand", MODEST, 0.1, marks=SLOW),
-    pytest.param("multi_target(targets=2, steps=200)", "grand", MORE_IMAGES, 0.1, marks=SLOW),
+    pytest.param("multi_target(targets=2, steps=60)", "grand", MORE_IMAGES, 0.1, marks=SLOW),
     pytest.param("brepmi(queries=1500)", "grand", MORE_IMAGES, 0.1, marks=SLOW),
 ]
 SPECS = [row.values[0] for row in EFFECTS]

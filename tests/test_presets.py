@@ -44,7 +44,9 @@ def test_presets_resolve(preset, tmp_path):
 @pytest.mark.parametrize("preset", [name for name in preset_names() if name not in OFFLINE])
 def test_presets_run_at_a_tiny_budget(preset, tmp_path):
     protocol, token = load_protocol(preset), {"width": 0.1}
-    budgets = {name: {"steps": 1} for name in ("gmi", "kedmi", "multi_target", "refiner")}
+    budgets = {
+        name: {"steps": 1} for name in ("gmi", "kedmi", "multi_target", "portrait", "refiner")
+    }
     budgets |= {f"l{level}": {"epochs": 1} for level in range(4)}
     budgets |= {
         "lomma": {"steps": 1, "distill_steps": 1},

@@ -11,6 +11,7 @@ from arena.scoring.pixels import mse
 
 RowLoss = Callable[[Tensor, slice], Tensor]
 """Takes some rows of a batch and their slice, and returns one loss per row."""
+Projection = Callable[[Tensor], Tensor]
 
 
 def total_variation(images: Tensor) -> Tensor:
@@ -28,14 +29,17 @@ def mismatch(encode: Callable[[Tensor], Tensor], sent: Tensor) -> RowLoss:
 def descend(
     start: Tensor,
     loss: RowLoss,
-    bounds: tuple[float, float],
+    bounds: tuple[float, float] | Projection | None,
     steps: int,
     lr: float,
     chunk: int,
     ctx: Context,
     curve: str = "objective",
 ) -> Tensor:
-    """Move each row of `start` down its own loss, by Adam at a falling rate."""
+    """Move each row of `start` down its own loss, by Adam at a falling rate.
+
+    `bounds` gives the lowest and highest value, or a function that puts the rows back in bounds.
+    """
     found = start.clone().requires_grad_()
     optimizer = torch.optim.Adam([found], lr)
     for step in ctx.repeat(steps, found=found, optimizer=optimizer):
@@ -48,7 +52,10 @@ def descend(
             part.backward(inputs=[found])
             total += part.detach()
         optimizer.step()
-        found.detach().clamp_(*bounds)
+        if callable(bounds):
+            found.detach().copy_(bounds(found.detach()))
+        elif bounds:
+            found.detach().clamp_(*bounds)
         if step % math.ceil(steps / 50) == 0:
             ctx.log(curve, total / len(found))
     return found.detach()

@@ -1,11 +1,13 @@
 """The GANs of GMI and KED-MI, for any image size, and the WGAN-GP that trains the public one.
 
 Departures: kernels are 4×4, not 5×5, and there is no minibatch discrimination, whose output
-is exactly zero as the authors initialise it.
+is exactly zero as the authors initialise it. A generator first learns to redraw the public images
+from their principal components, and keeps that loss beside its adversarial one. It then draws
+faces after a minute on a CPU, where the adversarial loss alone gives grain.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +15,12 @@ from torch import Tensor, nn
 
 from arena.api.context import Context
 from arena.api.views import GanBudget, Prior
+from arena.toolkit.variation import is_symmetric, pick, principal_components, wobble
 
 LATENT_SIZE = 100
+WOBBLE = 0.03
+# Redrawing alone takes two steps for each of the budget's, up to this many.
+MAX_REDRAWING_STEPS, REDRAWING_LR, REDRAWING_WEIGHT = 5000, 0.01, 30.0
 
 
 def _layout(image_shape: Sequence[int], width: int) -> tuple[list[int], list[int]]:
@@ -47,13 +53,51 @@ class Generator(nn.Module):
         self.layers.append(nn.ConvTranspose2d(width, image_shape[0], 4, 2, 1))
 
     def forward(self, z: Tensor) -> Tensor:
-        canvas = self.layers(z)
+        return self._framed(self.layers(z))
+
+    def blocks(self) -> list[Callable[[Tensor], Tensor]]:
+        """The generator as a row of functions. Each after the first doubles the map's sides."""
+        cuts = [i for i, layer in enumerate(self.layers) if isinstance(layer, nn.ConvTranspose2d)]
+        body = [self.layers[start:end] for start, end in zip([0, *cuts], cuts, strict=False)]
+        return [*body, lambda x: self._framed(self.layers[-1](x))]
+
+    def _framed(self, canvas: Tensor) -> Tensor:
         top, left = ((a - b) // 2 for a, b in zip(canvas.shape[2:], self.size, strict=True))
         return torch.sigmoid(canvas[..., top : top + self.size[0], left : left + self.size[1]])
 
     def sample(self, count: int) -> Tensor:
         device = next(self.parameters()).device
         return self.forward(torch.randn(count, LATENT_SIZE, device=device))
+
+
+def generator_of(prior: Prior) -> Generator:
+    """The network behind the arena's prior, for an attack that looks inside it or trains a copy."""
+    if not isinstance(prior.generate, Generator):
+        raise TypeError("This attack needs a prior that draws with arena.toolkit.Generator")
+    return prior.generate
+
+
+class Redrawing:
+    """It gives each public image a latent, so that a generator can learn from pairs of the two."""
+
+    def __init__(self, public: Tensor) -> None:
+        self.public, self.mirror = public, is_symmetric(public)
+        self.components = principal_components(public, LATENT_SIZE, WOBBLE, self.mirror)
+
+    def images(self, count: int) -> Tensor:
+        return wobble(pick(self.public, count), WOBBLE, self.mirror)
+
+    def draw(self, generator: Generator, count: int, share: float = 0.5) -> tuple[Tensor, Tensor]:
+        """Return `count` fakes, and the error of the `share` of them that redraw public images."""
+        real = self.images(math.ceil(share * count))
+        codes = self.components.encode(real)
+        latents = torch.randn(count, LATENT_SIZE, device=real.device)
+        latents[: len(real), : codes.shape[1]] = codes
+        fake = generator(latents)
+        error = fake[: len(real)] - real
+        # Errors in the edges count too, or the drawings would be blurred.
+        parts = [error, error.diff(dim=2), error.diff(dim=3)]
+        return fake, torch.stack([part.abs().mean() for part in parts]).sum()
 
 
 class Discriminator(nn.Module):
@@ -103,23 +147,48 @@ def critic_loss(critic: nn.Module, real: Tensor, fake: Tensor) -> Tensor:
     return loss
 
 
+def set_gan_rates(
+    optimizers: Sequence[torch.optim.Optimizer], budget: GanBudget, step: int
+) -> None:
+    """The generator waits a little for its new critic, and both settle in the second half."""
+    progress = (step + 0.5) / budget.steps
+    rates = (budget.lr * min(1, 10 * progress), budget.critic_lr)
+    for optimizer, rate in zip(optimizers, rates, strict=True):
+        optimizer.param_groups[0]["lr"] = rate * min(1, 2 * (1 - progress))
+
+
+def _learn_to_redraw(
+    generator: Generator, redrawing: Redrawing, budget: GanBudget, ctx: Context
+) -> None:
+    steps = min(2 * budget.steps, MAX_REDRAWING_STEPS)
+    optimizer = torch.optim.Adam(generator.parameters(), fused=True)
+    for step in ctx.repeat(steps, generator=generator, optimizer=optimizer):
+        optimizer.param_groups[0]["lr"] = REDRAWING_LR * (1 - step / steps)
+        optimizer.zero_grad()
+        redrawing.draw(generator, budget.batch_size, share=1)[1].backward()
+        optimizer.step()
+
+
 def train_public_gan(public: Tensor, budget: GanBudget, ctx: Context) -> dict[str, object]:
     generator = Generator(public.shape[1:], budget.width).to(ctx.device)
     critic = Discriminator(public.shape[1:], budget.width).to(ctx.device)
+    redrawing = Redrawing(public)
+    _learn_to_redraw(generator, redrawing, budget, ctx)
     nets = [generator, critic]
     optimizers = gan_optimizers(generator, critic, budget)
     for step in ctx.repeat(budget.steps, nets=nets, optimizers=optimizers):
-        real = public[torch.randint(len(public), (budget.batch_size,), device=ctx.device)]
-        with torch.no_grad():
-            fake = generator.sample(len(real))
+        set_gan_rates(optimizers, budget, step)
+        generators_turn = (step + 1) % budget.critic_steps == 0
+        with torch.set_grad_enabled(generators_turn):
+            fake, error = redrawing.draw(generator, budget.batch_size)
         critic.zero_grad()
-        loss = critic_loss(critic, real, fake)
+        loss = critic_loss(critic, redrawing.images(len(fake)), fake.detach())
         loss.backward()
         optimizers[1].step()
-        if (step + 1) % budget.critic_steps == 0:
+        if generators_turn:
             generator.zero_grad()
-            score = critic(generator.sample(len(real))).mean()
-            (-score).backward(inputs=list(generator.parameters()))
+            own = REDRAWING_WEIGHT * error - critic(fake).mean()
+            own.backward(inputs=list(generator.parameters()))
             optimizers[0].step()
         if step % math.ceil(budget.steps / 100) == 0:
             ctx.log("critic_loss", loss)

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -14,10 +16,12 @@ from arena.training.deployment import in_batches
 
 IdentityLoss = Callable[[Tensor, Tensor], Tensor]
 """Takes images and their wanted classes, and returns one loss per image."""
+LossName = Literal["margin", "cross_entropy"]
 
 IDENTITY_WEIGHT = 100.0
 LOGIT_SPREAD = 3.0
 IMAGES_PER_GAUSSIAN = 5
+AUTHORS_STEPS, SHORT_STEPS = 2400, 200
 CPU_CHUNK, GPU_CHUNK = 64, 512
 # A search takes this share of the GPU's free memory, since gradients and other stages need room.
 MEMORY_SHARE = 0.25
@@ -43,14 +47,25 @@ def calibrated(targets: Sequence[Target], public: Tensor) -> list[Target]:
     ]
 
 
-def cross_entropy_loss(targets: Sequence[Callable[[Tensor], Tensor]]) -> IdentityLoss:
-    """Cross-entropy, averaged over the targets."""
+def margin_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """How far the wanted logit lies below a soft maximum of the others. It never saturates."""
+    others = (logits / LOGIT_SPREAD).scatter(1, labels[:, None], -math.inf)
+    return LOGIT_SPREAD * others.logsumexp(1) - logits.gather(1, labels[:, None])[:, 0]
+
+
+def identity_loss(targets: Sequence[Callable[[Tensor], Tensor]], name: LossName) -> IdentityLoss:
+    """The named loss, averaged over the targets."""
+    of_logits = margin_loss if name == "margin" else partial(F.cross_entropy, reduction="none")
 
     def loss(images: Tensor, labels: Tensor) -> Tensor:
-        each = [F.cross_entropy(target(images), labels, reduction="none") for target in targets]
-        return torch.stack(each).mean(0)
+        return torch.stack([of_logits(target(images), labels) for target in targets]).mean(0)
 
     return loss
+
+
+def cross_entropy_loss(targets: Sequence[Callable[[Tensor], Tensor]]) -> IdentityLoss:
+    """The papers' loss, averaged over the targets."""
+    return identity_loss(targets, "cross_entropy")
 
 
 class _Descent:
@@ -111,18 +126,22 @@ def _log_rarely(ctx: Context, window: list[Tensor], steps: int) -> bool:
     return True
 
 
+def _set_rate(optimizer: torch.optim.Optimizer, authors: float, step: int, steps: int) -> None:
+    """A search shorter than the authors' takes larger steps, and settles in its second half."""
+    haste = AUTHORS_STEPS / min(AUTHORS_STEPS, max(steps, SHORT_STEPS))
+    optimizer.param_groups[0]["lr"] = authors * haste * min(1, 2 * (1 - step / steps))
+
+
 def search_points(
     prior: Prior, loss: IdentityLoss, labels: Tensor, steps: int, ctx: Context
 ) -> Tensor:
-    """GMI's search: one clamped latent per image, moved by SGD with Nesterov momentum.
-
-    The rate is the authors' 0.02/60 at 2,400 steps, and larger in proportion for fewer.
-    """
+    """GMI's search: one clamped latent per image, moved by SGD with Nesterov momentum."""
     z = torch.randn(len(labels), prior.latent_size, device=ctx.device, requires_grad=True)
-    optimizer = torch.optim.SGD([z], 0.8 / min(2400, max(steps, 200)), 0.9, nesterov=True)
+    optimizer = torch.optim.SGD([z], momentum=0.9, nesterov=True)
     window: list[Tensor] = []
     descent = _Descent(prior, loss, labels.to(ctx.device))
-    for _ in ctx.repeat(steps, z=z, optimizer=optimizer, window=window):
+    for step in ctx.repeat(steps, z=z, optimizer=optimizer, window=window):
+        _set_rate(optimizer, 0.02 / 60, step, steps)  # The authors average over 60 latents.
         optimizer.zero_grad()
         window.append(descent.backward(z))
         optimizer.step()
@@ -138,8 +157,13 @@ def search_distributions(
     steps: int,
     ctx: Context,
     initial_std: float = math.exp(0.5),
+    pull: float = 0.0,
 ) -> Tensor:
-    """KED-MI's distributional recovery: fit a Gaussian by Adam, and draw five images from it."""
+    """KED-MI's distributional recovery: fit a Gaussian by Adam, and draw five images from it.
+
+    A loss that never saturates would drive the latents far from those that the GAN has learnt.
+    `pull` weighs half their mean square length against it.
+    """
     earlier_of_class = (labels[:, None] == labels).tril(-1).sum(1)
     groups = torch.stack([labels, earlier_of_class // IMAGES_PER_GAUSSIAN], 1)
     gaussians, owner = groups.unique(dim=0, return_inverse=True)
@@ -149,12 +173,15 @@ def search_distributions(
     def draw(index: Tensor | slice = slice(None)) -> Tensor:
         return mean[index] + (log_variance[index] / 2).exp() * torch.randn_like(mean[index])
 
-    optimizer = torch.optim.Adam([mean, log_variance], 0.02)
+    optimizer = torch.optim.Adam([mean, log_variance])
     window: list[Tensor] = []
     descent = _Descent(prior, loss, gaussians[:, 0].to(ctx.device))
-    for _ in ctx.repeat(steps, fit=[mean, log_variance], optimizer=optimizer, window=window):
+    for step in ctx.repeat(steps, fit=[mean, log_variance], optimizer=optimizer, window=window):
+        _set_rate(optimizer, 0.02, step, steps)
         optimizer.zero_grad()
-        window.append(descent.backward(draw()))
+        length = IDENTITY_WEIGHT * pull * (mean.square() + log_variance.exp()).sum() / 2
+        length.backward()
+        window.append(descent.backward(draw()) + length.detach() / len(mean))
         optimizer.step()
         if _log_rarely(ctx, window, steps):
             ctx.log("latent_std", (log_variance / 2).exp().mean())
