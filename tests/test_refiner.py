@@ -1,5 +1,4 @@
 import sys
-from functools import partial
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from arena import ActivationView, Context, InputError
 from arena.attacks.linear import Linear
 from arena.attacks.refiner import Refiner
 from arena.models.small import Small
-from arena.scoring.changes import principal_axes
 from arena.toolkit import Muon, decoder_training, finishing, mse, train_decoder
 from fake_device import ELSEWHERE, FakeDevice, aten
 
@@ -153,21 +151,6 @@ def test_a_step_never_waits_for_the_device(images, monkeypatch):
         view = view_of(images[:64].to(ELSEWHERE), lambda x: F.pixel_unshuffle(x, 2))
         assert small(3).run(view, ctx).device == ELSEWHERE
     assert ctx.counts[0] == ctx.counts[2] > 0  # The first step draws pairs too.
-
-
-@pytest.mark.parametrize("colours", [1, 3, 4])
-def test_principal_axes_are_found_without_waiting_for_the_device(colours):
-    x = torch.randn(20, colours, 6) * torch.logspace(0, -2, colours)[:, None]
-    x[0], x[1] = 0, x[1, :1]  # A blank image, and a grey one.
-    covariances = x @ x.mT
-    with StrictDevice() as device:
-        there = covariances.to(ELSEWHERE, non_blocking=True)
-        found = principal_axes(there)
-        assert device.syncs == 0
-        variances, axes = (each.cpu() for each in found)
-    close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
-    close(variances, torch.linalg.eigvalsh(covariances))
-    close(axes @ variances.diag_embed() @ axes.mT, covariances)
 
 
 def test_a_step_is_under_300_operations(images):

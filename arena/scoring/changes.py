@@ -4,38 +4,12 @@ A warp is a 2×3 matrix from a place in the original to the place in the guess t
 Places run from -1 to 1 along each side.
 """
 
-from itertools import combinations
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 MAX_GAIN = 2.5
 TINY = 1e-8
-_JACOBI_SWEEPS = 4
-
-
-def constant(values: Any, like: Tensor) -> Tensor:
-    """Nested numbers as a tensor on the device of `like`. A blocking copy would wait for a GPU."""
-    return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
-
-
-def principal_axes(covariances: Tensor) -> tuple[Tensor, Tensor]:
-    """`torch.linalg.eigh` for a batch of small matrices, without its wait for a GPU."""
-    if covariances.is_cpu:
-        variances, axes = torch.linalg.eigh(covariances)
-        return variances, axes
-    identity = torch.eye(covariances.shape[1], device=covariances.device, dtype=covariances.dtype)
-    axes = identity.expand_as(covariances)
-    for p, q in _JACOBI_SWEEPS * list(combinations(range(len(identity)), 2)):
-        gap = covariances[:, q, q] - covariances[:, p, p]
-        angle = torch.atan2(2 * covariances[:, p, q], gap)[:, None, None] / 2
-        corner, plane = identity[p].outer(identity[q]), (identity[p] + identity[q]).diag()
-        turn = identity + angle.sin() * (corner - corner.T) + (angle.cos() - 1) * plane
-        covariances, axes = turn.mT @ covariances @ turn, axes @ turn
-    variances, order = covariances.diagonal(dim1=1, dim2=2).sort(1)
-    return variances, axes.gather(2, order[:, None].expand_as(axes))
 
 
 def places(warps: Tensor, height: int, width: int) -> Tensor:
@@ -68,7 +42,7 @@ def recolour(images: Tensor, originals: Tensor, weights: Tensor | None = None) -
     mean = (y * weights).sum(2, keepdim=True)
     weighted = x * weights
     # Along these axes the colours are uncorrelated, so each is fitted and bounded by itself.
-    variances, axes = principal_axes(weighted @ x.mT)
+    variances, axes = torch.linalg.eigh(weighted @ x.mT)
     covariances = (y - mean) @ weighted.mT @ axes
     least = covariances.square().sum(1).sqrt() / MAX_GAIN + TINY
     mixing = (covariances / torch.maximum(variances, least)[:, None]) @ axes.mT

@@ -133,7 +133,7 @@ def _cycles(side: int) -> int:
 def _position(waves: Tensor, side: int) -> Tensor:
     """The fine wave gives the place within a stripe, and the coarse one says which stripe."""
     coarse, fine = waves[:, :, 0].angle() / (2 * math.pi)
-    cycles = fine + (coarse * _cycles(side) - fine).round()
+    cycles: Tensor = fine + (coarse * _cycles(side) - fine).round()
     return (cycles * side / _cycles(side) + 0.5) % side - 0.5
 
 

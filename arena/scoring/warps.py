@@ -11,11 +11,9 @@ from torch import Tensor
 
 from arena.scoring.changes import (
     TINY,
-    constant,
     inside,
     pixel_centres,
     places,
-    principal_axes,
     recolour,
     sample,
     smooth,
@@ -68,22 +66,22 @@ def _turn_back(squares: Tensor, symmetries: Tensor) -> Tensor:
 
 def _units(aspect: float, like: Tensor) -> Tensor:
     """The factors that take a warp of true lengths to a warp of an oblong frame."""
-    return constant(((1, aspect, 1), (1 / aspect, 1, 1)), like)
+    return torch.tensor(((1, aspect, 1), (1 / aspect, 1, 1))).to(like)
 
 
 def _search_grid(guesses: Tensor, originals: Tensor, aspect: float) -> tuple[Tensor, Tensor]:
     """Each image's most promising symmetries, with the best warp of the grid for each."""
-    grid = (constant(values, guesses) for values in (_DEGREES, _ZOOMS, _SHIFTS, _SHIFTS))
+    grid = (torch.tensor(values).to(guesses) for values in (_DEGREES, _ZOOMS, _SHIFTS, _SHIFTS))
     degrees, zoom, x, y = torch.cartesian_prod(*grid).unbind(1)
     cos, sin = (zoom * f(degrees * math.pi / 180) for f in (torch.cos, torch.sin))
     warps = torch.stack([cos, -sin, 2 * x, sin, cos, 2 * y], 1).view(-1, 2, 3)
     warps = warps * _units(aspect, warps)
-    symmetries = constant(_SYMMETRIES, guesses)
+    symmetries = torch.tensor(_SYMMETRIES).to(guesses)
 
     # The share of the guess's main colour that any mix of the original's colours explains.
     guess = _thumbnails(_main_colour(guesses), warps)[:, 0]
     targets = _thumbnails(originals, F.pad(symmetries.mT, (0, 1)))
-    energies, axes = principal_axes(targets[:, :, 0] @ targets[:, :, 0].mT)
+    energies, axes = torch.linalg.eigh(targets[:, :, 0] @ targets[:, :, 0].mT)
     axes = axes * (energies + 0.01 * energies[:, -1:] + TINY).rsqrt()[:, None]
     whitened = (axes.mT @ targets.flatten(2)).view_as(targets).flatten(1, 2)
     overlap = (whitened @ guess.mT).square().unflatten(1, (-1, len(symmetries))).sum(1)
@@ -98,7 +96,7 @@ def _search_grid(guesses: Tensor, originals: Tensor, aspect: float) -> tuple[Ten
 
 def _thumbnails(images: Tensor, warps: Tensor) -> Tensor:
     """Every image under every warp, less its mean, as N×C×warps×pixels."""
-    middle = warps * constant((_GRID_SPAN, _GRID_SPAN, 1), warps)
+    middle = warps * torch.tensor((_GRID_SPAN, _GRID_SPAN, 1)).to(warps)
     at = places(middle, _GRID_SIDE, _GRID_SIDE).flatten(1, 2)
     small = sample(smooth(images).flatten(0, 1)[None], at[None], "bilinear")[0]
     return small.sub_(small.mean(2, keepdim=True)).view(*images.shape[:2], len(warps), -1)
@@ -108,7 +106,7 @@ def _main_colour(images: Tensor) -> Tensor:
     """Each image along the colour axis on which it varies most."""
     x = images.flatten(2)
     x = x - x.mean(2, keepdim=True)
-    axis = principal_axes(x @ x.mT)[1][..., -1:]
+    axis: Tensor = torch.linalg.eigh(x @ x.mT)[1][..., -1:]
     return (axis.mT @ x).view(-1, 1, *images.shape[2:])
 
 
@@ -153,7 +151,7 @@ def _unexplained(warps: Tensor, guesses: Tensor, originals: Tensor) -> Tensor:
 def _bound(warps: Tensor) -> Tensor:
     """Splits each warp into a zoomed rotation, a stretch and a shift, and limits all three."""
     linear, shift = warps.split([2, 1], 2)
-    stretch = (linear - linear.flip(1, 2) * constant(((1, -1), (-1, 1)), warps)) / 2
+    stretch = (linear - linear.flip(1, 2) * torch.tensor(((1, -1), (-1, 1))).to(warps)) / 2
     parts = torch.stack([linear - stretch, stretch])
     zoom, strain = parts[..., :1].norm(dim=2, keepdim=True).clamp(min=TINY)
     allowed = zoom.clamp(1 / MAX_ZOOM, MAX_ZOOM)
