@@ -158,7 +158,7 @@ def test_a_disguise_is_found_wherever_it_is_put(digits, place):
     assert (send(images) - plain).var() > 0.1 * plain.var()
 
 
-@pytest.mark.parametrize("name", ["elastic_patches", "key"])
+@pytest.mark.parametrize("name", ["mirror", "elastic_patches", "key"])
 def test_noise_behind_a_disguise_or_within_it_keeps_its_strength(images, name):
     def noisy(x):
         return x + 0.1 * torch.randn_like(x)
@@ -172,9 +172,11 @@ def test_noise_behind_a_disguise_or_within_it_keeps_its_strength(images, name):
 LOSSES = {
     "noise": lambda x: (x + 0.1 * torch.randn_like(x)).clamp(0, 1),
     "blur": lambda x: F.avg_pool2d(x, 5, 1, 2),
+    "a slight blur": lambda x: F.avg_pool2d(x, 3, 1, 1),
     "pixels": lambda x: F.interpolate(F.avg_pool2d(x, 2), scale_factor=2),
     "two tones": lambda x: (x > 0.5).float(),
     "a mask": lambda x: x * (torch.arange(x.shape[3]) < 12),
+    "a narrow bar": lambda x: x * (torch.arange(x.shape[2]) // 2 != 6)[:, None],
     "a small crop": lambda x: F.interpolate(x[..., 6:18, 6:18], x.shape[2:], mode="bilinear"),
     "a blur that refuses probes": lambda x: F.avg_pool2d(x, 5, 1, 2) * (1 / int(x.std(0).any())),
     "a blank": torch.zeros_like,

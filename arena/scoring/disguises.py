@@ -23,8 +23,8 @@ _SEAM, _STRIPE = 2.5, 8  # These are in pixels.
 _KNOTS, _COLOURS, _MOST_VALUES = 12, 4, 2**14
 # These are shares of an image's variance: what each kind of step may leave unexplained.
 _EXACT, _RESAMPLING, _CLIPPING, _DESTROYED = 0.002, 0.01, 0.05, 0.6
-_CLEAR_GAIN, _CURVE_GAIN = 0.7, 4.0
-_SOLVER_STEPS, _MOST_UNEVEN = 40, 3.0
+_CLEAR_GAIN, _TRACED_GAIN, _CURVE_GAIN = 0.7, 0.4, 0.25
+_SOLVER_STEPS, _MOST_UNEVEN, _LOST = 80, 3.0, 0.02
 
 
 @torch.no_grad()
@@ -38,14 +38,15 @@ def disguise_in(step: Step, redrawn: Step, before: Tensor) -> Tensor | None:
     after, everywhere = step(before), torch.ones_like(before[:, :1])
     unmoved = _unexplained(before, after, everywhere)
     tried = _undone(step, redrawn, before, after) if unmoved[0].max() > _EXACT else ()
-    for shares, misses, weights in tried:
+    for (shares, misses, weights), clear_gain in tried:
         plain = _unexplained(before, after, weights)[0]
-        gains = (_odds(shares) / _odds(plain))[plain > _EXACT]  # It may skip some images.
-        if len(gains) and _of_most(gains) < _CLEAR_GAIN and _of_most(shares) < _DESTROYED:
+        gains = (_odds(shares) / _odds(plain))[plain > _EXACT]
+        # A disguise may skip some images, so a gain on a quarter of the changed ones is enough.
+        if len(gains) and gains.quantile(0.25) < clear_gain and _of_most(shares) < _DESTROYED:
             return _as_noise(before, shares, misses, free=_RESAMPLING)
     left = _of_most(unmoved[0])
     changed = _of_most(_unexplained(before, after, everywhere, one_line=True)[0])
-    if left < _CLIPPING and changed > max(_RESAMPLING, _CURVE_GAIN * left):
+    if changed > _RESAMPLING and left < min(_CLIPPING, _CURVE_GAIN * changed):
         return _as_noise(before, *unmoved, free=_EXACT)
     return None
 
@@ -66,8 +67,10 @@ def _of_most(shares: Tensor) -> float:
     return shares.quantile(0.75, interpolation="higher").item()
 
 
-def _undone(step: Step, redrawn: Step, before: Tensor, after: Tensor) -> Iterator[Undone]:
-    """Undo the step as a movement of pixels, and as a key."""
+def _undone(
+    step: Step, redrawn: Step, before: Tensor, after: Tensor
+) -> Iterator[tuple[Undone, float]]:
+    """Undo the step as a movement of pixels and as a key, each with the gain that it must show."""
     low, high = before.min(), before.max()
 
     def replayed(stripes: Tensor) -> Tensor:
@@ -78,12 +81,13 @@ def _undone(step: Step, redrawn: Step, before: Tensor, after: Tensor) -> Iterato
     change = (step(torch.where(touched, before.roll(1, 0), before)) - after).square()
     moves = (change * ~touched).sum() > 0.05 * change.sum()
     if moves:
-        yield from _moved(replayed, before, after, least_strength=0.8)
-    yield from _unkeyed(step, redrawn, before, after)
+        yield from product(_moved(replayed, before, after, least_strength=0.8), [_CLEAR_GAIN])
+    yield from product(_unkeyed(step, redrawn, before, after), [_CLEAR_GAIN])
     if moves:  # Draws that ignore the seed cannot be repeated, but the gradient shows the places.
         inner = before.lerp((low + high) / 2, 0.1)
         result, traced = _linearised(step, inner)
-        yield from _moved(traced, result, inner, least_strength=0.05)
+        # This resamples the result, which by itself mends a little noise or a dark rim.
+        yield from product(_moved(traced, result, inner, least_strength=0.05), [_TRACED_GAIN])
 
 
 def _linearised(step: Step, at: Tensor) -> tuple[Tensor, Step]:
@@ -151,7 +155,7 @@ def _has_few_parts(at: Tensor, weights: Tensor) -> Tensor:
 
 
 def _unkeyed(step: Step, redrawn: Step, before: Tensor, after: Tensor) -> Iterator[Undone]:
-    """If the step is affine, solve for its input as someone would who lacks only its draws."""
+    """If the step is affine and loses nothing, undo it as someone who lacks only its draws."""
     # Probes stay within the input's range, since a step may look their values up in a table.
     one, other = (before.min().lerp(before.max(), torch.rand_like(before)) for _ in range(2))
     nudge, noisy = one - other, not after.allclose(redrawn(before))
@@ -160,26 +164,33 @@ def _unkeyed(step: Step, redrawn: Step, before: Tensor, after: Tensor) -> Iterat
         return  # It adds noise and leaves the values where they were.
     if not (first - step(one - nudge / 2) - answer / 2).norm() < 1e-3 * answer.norm():
         return
-    everywhere = torch.ones_like(before[:, :1])
     stretch = answer.double().flatten(1).norm(dim=1) / nudge.double().flatten(1).norm(dim=1)
-    if not noisy and stretch.std() < 1e-5 * stretch.mean():  # What keeps lengths loses nothing.
-        yield *_unexplained(before, before, everywhere), everywhere
-    # A key treats all patterns about alike, which gives 1 here. A blur does not.
-    uneven = _linearised(step, before)[1](answer).norm() * nudge.norm() / answer.square().sum()
-    if uneven**2 > _MOST_UNEVEN:
-        return
-    guess = torch.full_like(before, before.mean().item()).requires_grad_()
-    solver = torch.optim.LBFGS([guess], max_iter=_SOLVER_STEPS, line_search_fn="strong_wolfe")
+    # What keeps all lengths surely loses nothing, and needs no gradient to show it.
+    if len(stretch) < 2 or stretch.std() > 1e-5 * stretch.mean():
+        # A key treats all patterns about alike, which gives 1 here. A blur does not.
+        uneven = _linearised(step, one)[1](answer).norm() * nudge.norm() / answer.square().sum()
+        if uneven**2 > _MOST_UNEVEN or (_solved(step, first, one) - one).var() > _LOST * one.var():
+            return
+    # The noise of both draws is in the answer, and only one of them is the defense's.
+    solved = before.lerp(_solved(redrawn, after, before), math.sqrt(0.5)) if noisy else before
+    everywhere = torch.ones_like(before[:, :1])
+    yield *_unexplained(before, solved, everywhere), everywhere
+
+
+def _solved(step: Step, result: Tensor, like: Tensor) -> Tensor:
+    """Find the input for which the step comes nearest to `result`, starting from a flat one."""
+    guess = torch.full_like(like, like.mean().item()).requires_grad_()
+    solver = torch.optim.LBFGS(
+        [guess], max_iter=_SOLVER_STEPS, history_size=10, line_search_fn="strong_wolfe"
+    )
 
     def miss() -> Tensor:
-        loss = (redrawn(guess) + 0 * guess - after).square().sum() / after.var()
+        loss = (step(guess) + 0 * guess - result).square().sum() / result.var()
         (guess.grad,) = torch.autograd.grad(loss, guess)
         return loss.detach()
 
     solver.step(miss)
-    # The noise of both draws is in the answer, and only one of them is the defense's.
-    solved = before.lerp(guess.detach(), math.sqrt(0.5) if noisy else 1)
-    yield *_unexplained(before, solved, everywhere), everywhere
+    return guess.detach()
 
 
 def _unexplained(
