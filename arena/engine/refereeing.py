@@ -169,7 +169,12 @@ class Referee:
         seeds = self._protocol.seeds if track == self._tracks[0] else 1
         plugins, settings = [*sources, *self._plugins], {**self._settings, "seeds": seeds}
         choices = Choices(
-            defenses=defenses, attacks=attacks, plugins=plugins, track=track, settled=settled or {}
+            defenses=defenses,
+            attacks=attacks,
+            plugins=plugins,
+            track=track,
+            settled=settled or {},
+            has_unknown_rivals=True,
         )
         tournament = Tournament(self.reference.protocol, settings, choices, self.out, self.force)
         require(

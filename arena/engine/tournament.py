@@ -1,6 +1,7 @@
 """A tournament from start to finish: protocol, stages, store, boards."""
 
 import shlex
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +12,7 @@ from arena.api.attack import Attack
 from arena.api.defense import Defense
 from arena.api.model import Model
 from arena.api.score import Score
+from arena.engine.planning.admission import admit
 from arena.engine.planning.board_ids import board_id
 from arena.engine.planning.describing import describe
 from arena.engine.planning.planner import MatchGroup, Plan
@@ -20,13 +22,15 @@ from arena.engine.protocol.studies import Variant, read_variants
 from arena.engine.runners.job import Job
 from arena.engine.runners.ray_session import ray_session
 from arena.engine.runners.serial import run_serially
+from arena.engine.stages.graph import ResolvedProtocol
 from arena.engine.stages.stage import AnyStage
 from arena.errors import require
 from arena.exporting.frames import Results
 from arena.leaderboards.publishing import Publisher
 from arena.notices import notice
 from arena.store.output import DEFAULT_OUT, LAST, Output, StoredBoard
-from arena.store.records import BoardInfo
+from arena.store.records import BoardInfo, Match
+from arena.store.roster import Roster
 
 
 @dataclass(frozen=True)
@@ -64,11 +68,22 @@ class Tournament:
         self.output = Output(self.out, self.variants[0].protocol.store, self.force)
         self.output.volume.check_format()
         groups = resolve_variants(self.variants, self.choices, self.output)
-        recorded = {
-            resolved: self.output.boards.roster(board_id(resolved))[0].matches
-            for resolved in {group.resolved for group in groups}
-        }
+        boards: dict[ResolvedProtocol, list[MatchGroup]] = {}
+        for group in groups:
+            boards.setdefault(group.resolved, []).append(group)
+        recorded = {resolved: self._counting(resolved, own) for resolved, own in boards.items()}
         self.plan = Plan(groups, self.output.results, recorded)
+
+    def _counting(self, resolved: ResolvedProtocol, groups: Sequence[MatchGroup]) -> list[Match]:
+        """Return the board's matches that count once these groups have entered, as in a rerun."""
+        roster = self.output.boards.roster(board_id(resolved))[0]
+        if not (roster.records and resolved.protocol.activations.doublings):
+            return []
+        defenses = {group.defense.version: group.defense for group in groups}
+        attacks = {attack.version: attack for group in groups for attack in group.attacks}
+        changed, _ = admit(roster, defenses.values(), attacks.values(), time.time())
+        after = Roster([*roster.entries.values(), *changed], roster.records.values())
+        return list(filter(after.counts, after.matches))
 
     def play(self, address: str | None = None, serial: bool = False) -> Summary:
         require(not (serial and address), "A serial run uses no cluster; leave the address out")

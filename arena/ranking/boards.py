@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from arena.notices import without_passwords
 from arena.ranking.commands import replay_advice
-from arena.ranking.comparison import surely_better
-from arena.ranking.rows import match_rows, standing_row
+from arena.ranking.comparison import compare, contender_of
+from arena.ranking.rows import convergence, match_rows, standing_row
 from arena.ranking.standings import BALANCED, Row, Standing, gather
 from arena.store.output import Output, StoredBoard
 from arena.store.records import UNDEFENDED, BoardInfo, Entry
@@ -113,10 +113,14 @@ def _in_rank_order(standings: Sequence[Standing]) -> list[Standing]:
     ranked: list[Standing] = []
     for status in ("ranked", "over_budget"):
         group = [s for s in standings if s.row["status"] == status and s.is_scored]
-        ranks = (len(ranked) + 1 + surely_better(group).sum(0)).tolist() if group else []
+        if not group:
+            continue
+        better, are_open = compare(group[0].track.ranking, list(map(contender_of, group)))
+        ranks = (len(ranked) + 1 + better.sum(0)).tolist()
         counts = Counter(ranks)
-        for standing, rank in zip(group, ranks, strict=True):
+        for standing, rank, is_open in zip(group, ranks, are_open.tolist(), strict=True):
             standing.row.update(rank=rank, tied=counts[rank] > 1)
+            standing.row.update(convergence(standing, is_open))
         ranked += sorted(group, key=lambda s: (s.row["rank"], -s.privacy, -s.row[BALANCED], s.name))
     for standing in _pareto_front(ranked):
         standing.row["pareto"] = True

@@ -9,7 +9,7 @@ from arena.notices import examples
 from arena.ranking.comparison import typical_spread
 from arena.ranking.standings import BALANCED, AttackResults, Row, Standing, epoch_of
 from arena.ranking.statistics import Z, half_width, sampling_error
-from arena.store.records import UNDEFENDED, BoardInfo, Entry, Match, Search
+from arena.store.records import UNCONVERGED, UNDEFENDED, BoardInfo, Entry, Match, Search
 from arena.store.tracks import Column
 
 _ARITHMETIC = ("client_macs", "server_macs")
@@ -87,6 +87,7 @@ def standing_row(
         **{column.name: _score(standing, column) for column in track.columns},
         **{name: value for name, value in intervals.items() if name in row},
         **_effort(result.matches),
+        "expected_gain": _expected_gain(standing),
         "flags": sorted(flags),
         "guarantee": "; ".join(sorted(guarantees)) or None,
     }
@@ -105,6 +106,21 @@ def _is_masked(standing: Standing, control: Standing) -> bool:
 
     error = Z * math.sqrt(2) * typical_spread(standing.track.ranking, standing.privacy)
     return lead(standing) > max(0, lead(control)) + error
+
+
+def convergence(standing: Standing, is_open: bool) -> Row:
+    """An entry has converged if its attacks were doubled, and more effort could change no rank."""
+    flags = sorted({*standing.row["flags"], *[UNCONVERGED] * is_open})
+    was_doubled = any(match.effort and match.effort.doublings for match in standing.counted)
+    return {"flags": flags, "converged": UNCONVERGED not in flags if was_doubled else None}
+
+
+def _expected_gain(standing: Standing) -> float | None:
+    """It is None if nothing speaks of more effort: no doubling, and no curve that still fell."""
+    now = standing.result.privacy
+    if standing.floor < now:
+        return (now - standing.floor) / abs(now)
+    return 0.0 if any(match.expected_gain is not None for match in standing.counted) else None
 
 
 def match_rows(standing: Standing) -> Iterator[Row]:
@@ -220,12 +236,13 @@ def _score(standing: Standing, column: Column) -> float | None:
 
 
 def _effort(matches: Sequence[Match]) -> Row:
-    """Take the seeds' largest budget and gain. An attack has converged if every seed has."""
+    """Take the seeds' largest budget and gains. Ranking tells whether an entry has converged."""
     efforts = [match.effort for match in matches if match.effort]
-    gains = [effort.last_gain for effort in efforts if effort.last_gain is not None]
-    verdicts = {effort.converged for effort in efforts}
-    return {
-        "budget": max((effort.budget for effort in efforts), default=None),
-        "last_gain": max(gains, default=None),
-        "converged": False if False in verdicts else True if verdicts == {True} else None,
+
+    def largest(name: str) -> float | None:
+        found = (getattr(effort, name) for effort in efforts)
+        return max((value for value in found if value is not None), default=None)
+
+    return {name: largest(name) for name in ("budget", "last_gain", "expected_gain")} | {
+        "converged": None
     }

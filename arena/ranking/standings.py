@@ -7,7 +7,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from arena.store.records import Entry, Match, Search
+from arena.store.records import UNCONVERGED, Entry, Match, Search
 from arena.store.roster import Roster
 from arena.store.tracks import TrackInfo
 
@@ -15,6 +15,11 @@ Opponent = tuple[str, int | None]
 """An opponent is an attack's version and the epoch that it aims at."""
 Row = dict[str, Any]
 BALANCED = "balanced_accuracy"
+
+
+def lowered(privacy: float, gain: float) -> float:
+    """Return what is left of a privacy once an attack has gained this share of its score."""
+    return privacy - gain * abs(privacy)
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,17 @@ class AttackResults:
     @cached_property
     def privacy(self) -> float:
         return fmean(self._privacies(self.track.ranks_by))
+
+    @cached_property
+    def floor(self) -> float:
+        """More effort is expected to lower the privacy to this."""
+        gains = (
+            self.track.ranking.assumed_gain * (UNCONVERGED in match.flags)
+            if match.expected_gain is None
+            else match.expected_gain
+            for match in self.matches
+        )
+        return fmean(map(lowered, self._privacies(self.track.ranks_by), gains))
 
     @cached_property
     def credited(self) -> list[float]:
@@ -176,6 +192,11 @@ class Standing:
     @cached_property
     def privacy(self) -> float:
         return fmean(self.result.credited)
+
+    @cached_property
+    def floor(self) -> float:
+        """With more effort, an attack that is behind now may be the strongest."""
+        return min(results.floor for results in self.results.values())
 
 
 def epoch_of(match: Match) -> int | None:

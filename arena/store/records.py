@@ -143,14 +143,16 @@ class Effort:
     last_gain: float | None = None
     """The share of the score that the last doubling took off, on the attacker's own images."""
     converged: bool | None = None
+    """An audit sets this. On a board it depends on the rivals, so ranking decides it."""
+    expected_gain: float | None = None
+    """This is the share of the score that 16 times the budget is expected to take off."""
 
     def settle(self, flags: Sequence[str]) -> list[str]:
         """A doubling that was tried tells more about convergence than the look of a curve."""
-        if self.converged is None:
+        if self.last_gain is None:
             return list(flags)
-        return [flag for flag in flags if flag != UNCONVERGED] + [UNCONVERGED] * (
-            not self.converged
-        )
+        others = [flag for flag in flags if flag != UNCONVERGED]
+        return others + [UNCONVERGED] * (self.converged is False)
 
 
 @dataclass(frozen=True)
@@ -205,12 +207,18 @@ class Match:
     guarantee: str | None = None
     seconds: float | None = None
     effort: Effort | None = None
+    held_out_privacy: float | None = None
+    """This is the signed ranking score on the attacker's own images, which steers later runs."""
     search: Search | None = None
     stages: list[str] = field(default_factory=list)
     """The stage that scored it, the one that measured accuracy, then all others that it needs."""
     attack_stages: list[str] = field(default_factory=list)
     """The stages that ran the attack or read its answer, the nearest to the score first."""
     played: float = 0.0
+
+    @property
+    def expected_gain(self) -> float | None:
+        return self.effort.expected_gain if self.effort else None
 
     @cached_property
     def slot(self) -> str:

@@ -14,7 +14,7 @@ ROW_FIELDS = (
     *("parameters", "validation_points_lost", "flags", "guarantee", "reason", "error"),
     *("cut", "bytes_sent", "client_macs", "training_seconds", "training_time", "board"),
     *("balanced_accuracy", "client_alone_accuracy", "client_alone_balanced_accuracy"),
-    "server_macs",
+    *("server_macs", "expected_gain"),
 )
 
 
@@ -43,6 +43,12 @@ class Column:
     def privacy(self, value: float) -> float:
         """The value, signed so that higher is more private."""
         return -value if self.private == "lower" else value
+
+    @property
+    def assumed_gain(self) -> float:
+        """More effort is taken to gain this share of the score, until a doubling has told."""
+        is_likeness = self.private == "lower" and self.digits is not None  # PSNR moves little.
+        return 0.06 if is_likeness else 0.3
 
     def text(self, value: float) -> str:
         """A share is written in per cent, without the sign. A small score keeps two digits."""

@@ -177,6 +177,7 @@ class MatchRuns:
             scores |= magnified(match.scores, track)
         if match.effort:
             scores |= {"budget": match.effort.budget, "last_gain": match.effort.last_gain}
+            scores |= {"expected_gain": match.expected_gain}
         points = [(name, value, 0) for name, value in scores.items() if value is not None]
         for name, curve in self._curves(match).items():
             stride = math.ceil(len(curve) / _MAX_POINTS) or 1

@@ -25,6 +25,7 @@ _NUMBERS = {
     "training_seconds": ("Training seconds ↓", "{:.1f}"),
     "budget": ("Budget", "{:,.10g}"),
     "last_gain": ("Last gain", "{:.1%}"),
+    "expected_gain": ("Expected gain", "{:.0%}"),
     "seed": ("Seed", ""),
     "seeds": ("Seeds", ""),
     "seconds": ("Seconds", "{:.1f}"),

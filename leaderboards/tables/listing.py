@@ -132,7 +132,7 @@ class Listing:
             if column.shown == "always" or (column.shown == "if_known" and known(column.name))
         ]
         place = [*next(iter(self._keys.values())), *["board"] * known("board")]
-        effort = ["budget", "last_gain"] * known("last_gain")
+        effort = ["budget", "expected_gain"] * known("last_gain")
         switches = _switches(standing.entry for _, standing, _ in self._lines) * self.filtered
         defense = ["family", *(f"parameters.{k}" for k in switches)] if switches else ["defense"]
         if not self.matches:

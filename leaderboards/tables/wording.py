@@ -19,8 +19,8 @@ ACCURACIES = {
     "client_alone_accuracy": Column(name="client_alone_accuracy", heading="Client alone"),
 }
 FLAGS = {
-    "unconverged": "the strongest attack was still improving when its budget ended, so expect "
-    "more leakage than shown",
+    "unconverged": "its attacks were still gaining when their budget ended, so it is ranked above "
+    "only the entries that it would still beat after more effort",
     "unbroken": "no attack beat the controls, which does not show that none can",
     "near_budget": "its accuracy is within sampling error of the budget's edge, so other test "
     "images could put it on the other side; tune it instead",

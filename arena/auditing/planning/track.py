@@ -24,7 +24,7 @@ from arena.plugins.entrants import Entrant, resolve
 from arena.store.records import UNDEFENDED
 from arena.store.tracks import TrackInfo
 from arena.tracks.activations import track_info
-from arena.tracks.activations.doubling import Doubling, double_budgets, doubling_of
+from arena.tracks.activations.doubling import Doubling, double_while_gaining, doubling_of
 from arena.tracks.activations.stages import Guess, Measure
 from arena.tracks.catalogue import view_of
 from arena.tracks.track import Track
@@ -111,7 +111,10 @@ class AuditTrack(Track):
         doubled_attacks = self._double_budgets(graph, rebuilders)
         rebuilt = [
             PlannedMatch(
-                attack=attack, stage=doubling.best, tried=doubling.levels, effort=doubling.effort
+                attack=attack,
+                stage=doubling.best,
+                tried=doubling.levels,
+                effort=doubling.effort(converged=doubling.converged),
             )
             for attack, doubling in zip(rebuilders, doubled_attacks, strict=False)
         ]
@@ -140,8 +143,7 @@ class AuditTrack(Track):
             for doubling in doubled_attacks:
                 if _grade(graph, doubled_attacks) in (None, Grade.exact):
                     return doubled_attacks
-                doubling.privacy.clear()  # `double_budgets` reads every level again.
-                double_budgets(graph, [doubling], ranking, doublings)
+                double_while_gaining(graph, doubling, ranking, doublings)
         return doubled_attacks
 
 

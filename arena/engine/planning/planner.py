@@ -2,9 +2,10 @@
 
 `plan` is a pure function of those two, so every runner, every order of arrival and every rerun
 reaches the same stages. `Plan` calls it again only for the groups that a new result concerns.
+More effort is granted in rounds, each decided when all the groups of a track have come to rest.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,6 +14,7 @@ from typing import Any
 
 from arena.api.attack import Attack
 from arena.api.defense import Defense
+from arena.engine.planning.rivalry import HeldOutResult, on_record, open_entries
 from arena.engine.planning.searching import SettingSearch
 from arena.engine.planning.trials import Broken, Trials
 from arena.engine.stages.graph import Graph, PlannedMatch, ResolvedProtocol, Unfinished
@@ -42,6 +44,8 @@ class MatchGroup:
     """This track tries the settings of a tuned defense."""
     settled: Search | None = None
     """If the search was made elsewhere, its setting is played as it is."""
+    has_unknown_rivals: bool = False
+    """A result that joins another board keeps an open rank, since any rival may come."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,15 @@ def _planned_group(graph: Graph, group: MatchGroup) -> PlannedGroup:
     return PlannedGroup(release, planned_matches, awaited, alone, most_to_come=most)
 
 
+@dataclass(eq=False)
+class _Rivals:
+    """These are the groups of one track on one board, and the results that it already has."""
+
+    recorded: list[HeldOutResult]
+    groups: list[MatchGroup] = field(default_factory=list)
+    busy: set[MatchGroup] = field(default_factory=set)
+
+
 class Plan:
     def __init__(
         self,
@@ -115,6 +128,7 @@ class Plan:
         cache: StageCache,
         recorded: Mapping[ResolvedProtocol, Iterable[Match]] | None = None,
     ) -> None:
+        """`recorded` has each board's matches that will still count once this run has begun."""
         self.cache = cache
         self.protocols = list(dict.fromkeys(group.resolved for group in groups))
         """Each board has one. Stages that boards have in common run once."""
@@ -129,18 +143,22 @@ class Plan:
         self._checked: set[str] = set()
         self._waiting: dict[str, list[MatchGroup]] = defaultdict(list)
         self._code: Memory = {}
-        self._efforts: dict[
-            tuple[ResolvedProtocol, str, str, int], dict[tuple[str, int | None], Effort]
-        ] = {}
+        self._granted: Counter[MatchGroup] = Counter()
+        self._efforts: dict[tuple[Any, ...], dict[tuple[str, int | None], Effort]] = {}
+        on_track: dict[tuple[ResolvedProtocol, str], list[Match]] = defaultdict(list)
         for resolved, matches in (recorded or {}).items():
             for match in matches:
+                on_track[resolved, match.track].append(match)
                 if match.effort:
-                    group_key = resolved, match.track, match.defense, match.seed
-                    self._efforts.setdefault(group_key, {})[match.attack, match.epoch] = (
-                        match.effort
-                    )
+                    key = resolved, match.track, match.defense, match.seed
+                    self._efforts.setdefault(key, {})[match.attack, match.epoch] = match.effort
+        tracks = dict.fromkeys((group.resolved, group.track.name) for group in groups)
+        self._rivals = {key: _Rivals(on_record(on_track[key])) for key in tracks}
         for group in groups:
+            self._rivals_of(group).groups.append(group)
             self._plan(group)
+        for rivals in self._rivals.values():
+            self._grant_effort(rivals)
 
     @property
     def resolved(self) -> ResolvedProtocol:
@@ -173,11 +191,8 @@ class Plan:
 
     @property
     def most_to_come(self) -> int:
-        return sum(
-            planned_group.most_to_come
-            for planned_group in self.groups.values()
-            if planned_group.awaited
-        )
+        growing = (group for one in self._rivals.values() if one.busy for group in one.groups)
+        return sum(self.groups[group].most_to_come for group in growing)
 
     @property
     def failed(self) -> set[str]:
@@ -214,7 +229,41 @@ class Plan:
             for group in self._waiting.pop(stage.key, [])
             if self.groups[group].awaited <= self.errors.keys()
         ]
-        return due, [added for group in due for added in self._plan(group)]
+        added = [one for group in due for one in self._plan(group)]
+        for rivals in dict.fromkeys(map(self._rivals_of, due)):
+            granted, more = self._grant_effort(rivals)
+            due, added = list(dict.fromkeys([*due, *granted])), added + more
+        return due, added
+
+    def _rivals_of(self, group: MatchGroup) -> _Rivals:
+        return self._rivals[group.resolved, group.track.name]
+
+    def _grant_effort(self, rivals: _Rivals) -> tuple[list[MatchGroup], list[AnyStage]]:
+        """Decide rounds until one has to be waited for. It returns their groups and new stages."""
+        granted: list[MatchGroup] = []
+        added: list[AnyStage] = []
+        while not rivals.busy and (groups := self._with_open_ranks(rivals)):
+            self._granted.update(groups)
+            granted += groups
+            added += [stage for group in groups for stage in self._plan(group)]
+        return granted, added
+
+    def _with_open_ranks(self, rivals: _Rivals) -> list[MatchGroup]:
+        """Return the groups whose ranks more effort could change, if they may have more."""
+        results, wanting = list(rivals.recorded), dict[MatchGroup, None]()
+        for group in rivals.groups:
+            planned = self.groups[group]
+            for match in () if planned.refusal else planned.planned_matches:
+                if own := match.prospect:
+                    whose = group.defense.version, (match.attack.version, match.epoch), group.seed
+                    trained = None if planned.search else planned.release.train.key
+                    results.append(HeldOutResult(*whose, own.privacy, own.expected_gain, trained))
+                    wanting |= {group: None} if own.wants_more else {}
+        if not wanting:
+            return []
+        first = rivals.groups[0]
+        are_open = open_entries(first.track.track_info(first.resolved).ranking, results)
+        return [g for g in wanting if g.has_unknown_rivals or g.defense.version in are_open]
 
     def _plan(self, group: MatchGroup) -> list[AnyStage]:
         before, searches = len(self.stages), bool(group.defense.ranges)
@@ -225,6 +274,7 @@ class Plan:
             known=self.stages,
             read=partial(self._read, searches=searches),
             diverged=self._diverged,
+            granted=self._granted[group],
             efforts=self._efforts.get(
                 (group.resolved, group.track.name, group.defense.version, group.seed), {}
             ),
@@ -236,7 +286,8 @@ class Plan:
             if group not in self.groups:  # Nothing has run yet.
                 raise
             planned_group = replace(self.groups[group], awaited=frozenset(), refusal=str(error))
-        self.groups[group] = planned_group
+        self.groups[group], busy = planned_group, self._rivals_of(group).busy
+        (busy.add if planned_group.awaited else busy.discard)(group)
         for key in planned_group.awaited:
             self._waiting[key].append(group)
         added = list(islice(reversed(self.stages.values()), len(self.stages) - before))

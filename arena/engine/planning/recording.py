@@ -74,6 +74,8 @@ class Recorder:
     def _record(self, group: MatchGroup, planned: PlannedMatch, announce: bool) -> None:
         match = self._match(group, planned)
         old = self.written.get(match.slot)
+        if old and (old.status, match.status, old.played) == ("done", "pending", match.played):
+            return  # While an attack gets more effort, its result so far stays on the board.
         if old is None or replace(old, played=match.played) != match:
             self.written[match.slot] = match
             self.output.boards.write(self.info.id, match)
@@ -103,6 +105,7 @@ class Recorder:
             status="pending",
             flags=list(dict.fromkeys([*signs, *planned.flags])),
             effort=planned.effort,
+            held_out_privacy=planned.held_out_privacy,
             stages=[stage.key for stage in lineage(*ends, *whole.tuning_trials, *alone)],
             attack_stages=[stage.key for stage in attacking],
             played=self.info.played,

@@ -50,6 +50,8 @@ class Choices:
     """If it is set, the attacks play no other track."""
     settled: Mapping[tuple[str, int], Search] = field(default_factory=dict)
     """Searches that need not be made again, by the defense's version and the seed."""
+    has_unknown_rivals: bool = False
+    """It is set if the results will join another board."""
 
 
 def resolve_variants(
@@ -138,6 +140,7 @@ def _resolve(
             own,
             seed,
             settled=choices.settled.get((defense.version, seed)),
+            has_unknown_rivals=choices.has_unknown_rivals,
         )
         for seed in range(seeds)
         for defense in defenses

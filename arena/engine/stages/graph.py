@@ -64,6 +64,16 @@ class ResolvedProtocol:
         return replace(self.recipe, participation=1.0, class_share=None)
 
 
+@dataclass(frozen=True)
+class Prospect:
+    """This is how an attack stands on the attacker's own images, when the next round is decided."""
+
+    privacy: float
+    expected_gain: float
+    wants_more: bool
+    """It tells whether a doubling is allowed, and is expected to lower the entry's score."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class PlannedMatch:
     """The stages of one match."""
@@ -76,6 +86,8 @@ class PlannedMatch:
     tried: Sequence[AnyStage] = ()
     """Further stages whose time and failures count for this match."""
     effort: Effort | None = None
+    held_out_privacy: float | None = None
+    prospect: Prospect | None = None
     most_to_come: int = 0
     """A bound on the stages that results may yet add to it."""
 
@@ -101,6 +113,8 @@ class Graph:
     """Whether a stage that failed did so because training diverged."""
     efforts: Mapping[tuple[str, int | None], Effort] = field(default_factory=dict)
     """How far earlier runs on this board took each attack, by its version and the epoch."""
+    granted: int = 0
+    """In so many rounds, the entry's rank was open and it was granted more effort."""
     awaited: set[str] = field(default_factory=set)
 
     def add(self, kind: type[S], name: str, seed: int | None = None, /, **fields: Any) -> S:

@@ -1,7 +1,6 @@
 """The activation track, which measures leakage in use."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from arena.api.attack import Attack
@@ -14,7 +13,7 @@ from arena.plugins.annotations import view_among
 from arena.plugins.entrants import Entrant
 from arena.plugins.identity import identify
 from arena.store.tracks import TrackInfo
-from arena.tracks.activations.doubling import budget_of, double_budgets, doubling_of
+from arena.tracks.activations.doubling import budget_of, double_for_ranks, doubling_of
 from arena.tracks.activations.stages import Guess
 from arena.tracks.activations.track_info import column_of, describe, scores_of
 from arena.tracks.activations.tuning_trial import short_refiner
@@ -54,9 +53,9 @@ class ActivationTrack(Track):
     ) -> Iterator[PlannedMatch]:
         section, scores = graph.resolved.protocol.activations, scores_of(graph.resolved.scores)
         ranking = column_of(section.rank_by, scores[section.rank_by])
-        doublings = _doublings(graph.resolved)
+        doublings, played = _doublings(graph.resolved), []
         for epoch, release in self.sendings(graph):
-            controls, doubled_attacks = guesses(graph, release.role), []
+            controls = guesses(graph, release.role)
             for attack in attacks:
                 view = view_among(type(attack.plugin), self.views)
                 doubling = doubling_of(
@@ -71,17 +70,23 @@ class ActivationTrack(Track):
                     gan=graph.public_gan() if view is PriorView else None,
                 )
                 before = graph.efforts.get((attack.version, epoch))
-                doubled_attacks.append(replace(doubling, reached=before.doublings if before else 0))
-            double_budgets(graph, doubled_attacks, ranking, doublings)
-            for attack, doubling in zip(attacks, doubled_attacks, strict=True):
-                yield PlannedMatch(
-                    attack=attack,
-                    stage=doubling.best,
-                    epoch=epoch,
-                    tried=doubling.levels,
-                    effort=doubling.effort,
-                    most_to_come=2 * (doublings + 1 - len(doubling.levels)) * bool(doubling.effort),
-                )
+                doubling.reached = before.doublings if before else 0
+                played.append((attack, epoch, doubling))
+        prospects = double_for_ranks(graph, [one for *_, one in played], ranking, doublings)
+        for (attack, epoch, doubling), prospect in zip(played, prospects, strict=True):
+            effort = doubling.effort(
+                expected_gain=doubling.expected_gain(ranking) if doublings else None
+            )
+            yield PlannedMatch(
+                attack=attack,
+                stage=doubling.best,
+                epoch=epoch,
+                tried=doubling.levels,
+                effort=effort,
+                held_out_privacy=min(doubling.privacy, default=None),
+                prospect=prospect,
+                most_to_come=2 * (doublings + 1 - len(doubling.levels)) * bool(effort),
+            )
 
     def guide(self, resolved: ResolvedProtocol) -> tuple[Attack, Score]:
         score = scores_of(resolved.scores)[resolved.protocol.activations.rank_by]

@@ -125,8 +125,9 @@ def _notes(shown: list[Column], doublings: int) -> Iterator[Note]:
         yield Note(f"{words} scores {listed}.", [f"{guess}_{column.name}" for column in shown])
     if doublings:
         yield Note(
-            f"A leading attack got up to {2**doublings} times its budget. It has converged when "
-            f"its last doubling gained under {CONVERGED_GAIN:.0%} on its own held-out images."
+            f"Attacks got up to {2**doublings} times their budgets, while a rank was open. "
+            "Expected gain: the share of the score that 16 times the effort would still take off, "
+            "going by the doublings so far."
         )
     else:
         yield Note(
