@@ -136,6 +136,7 @@ def test_the_walk_of_a_model_that_was_trained_elsewhere(installed):
 def test_the_engineers_walk(installed):
     require_weights()
     page = (ROOT / "docs" / "audit.md").read_text()
+    page = re.sub(r"## 5\..*?\n## ", "## ", page, flags=re.S)  # test_audit_weights.py runs it.
     # A small ViT that needs no download, and one short attack where the defaults take minutes.
     Path("vit.py").write_text(
         "import timm, torch\ndef build():\n    torch.manual_seed(0)\n"

@@ -8,17 +8,23 @@ from dataclasses import dataclass
 import torch
 
 from arena.api.attack import Attack
+from arena.api.views import LabelView
 from arena.attacks.inverters import TrainedInverter
 from arena.attacks.optimize import Optimize
 from arena.attacks.refiner import Refiner
 from arena.auditing.model.cuts import Cut
 from arena.auditing.planning.release import ANSWERS, GUIDE_IMAGES, MOST_DRAWS
 from arena.auditing.planning.track import ResolvedAudit
+from arena.auditing.published.planning import ResolvedWeights
 from arena.engine.planning.planner import MatchGroup, Plan
 from arena.engine.planning.searching import USUAL_GUIDED, USUAL_TRIALS
 from arena.notices import duration
 from arena.seeding import stream
-from arena.toolkit import Inverter, as_map, batch_size
+from arena.toolkit import Discriminator, Generator, Inverter, as_map, batch_size
+from arena.tracks.catalogue import view_of
+
+GAN_PASSES = 3
+"""A step of a GAN costs about as much as this many passes through both its networks."""
 
 
 @dataclass(frozen=True)
@@ -91,17 +97,50 @@ def _contest_seconds(group: MatchGroup, pace: _Pace) -> float:
     return seconds
 
 
+@torch.enable_grad()
+def _weights_seconds(group: MatchGroup, resolved: ResolvedWeights, plan: Plan) -> float:
+    """Every attack counts. The small networks are reckoned in passes through a GAN."""
+    if not plan.groups[group].awaited:
+        return 0.0
+    splits, section, model = resolved.splits, resolved.protocol.classes, resolved.classifier
+    device, shape = model.subject.probe.device, splits["public"].shape
+    x = splits["public"][: max(4, min(32, batch_size(model.subject.probe)))].floats().to(device)
+    generator = Generator(shape, section.gan.width).to(device)
+    critic = Discriminator(shape, section.gan.width).to(device)
+
+    def both_ways() -> None:
+        if (logits := model.logits(x.clone().requires_grad_())).requires_grad:
+            logits.sum().backward()
+
+    forward = _timed(lambda: model.logits(x), len(x), device)
+    gradient = _timed(both_ways, len(x), device)
+    small = _timed(lambda: critic(generator.sample(32)).sum().backward(), 32, device)
+    images, public = splits.classes() * section.images_per_class, len(splits["public"]) * forward
+    gan = GAN_PASSES * section.gan.steps * section.gan.batch_size * small
+    judge = section.evaluator_epochs * len(splits["evaluator_training"]) * small * (not group.seed)
+    seconds = gan + judge + public
+    for attack in (entrant.plugin for entrant in group.attacks):
+        asks, steps = view_of(type(attack)) is LabelView, getattr(attack, "steps", 0)
+        searching = (
+            attack.queries * (forward + small / 6) if asks else steps * (gradient + small / 2)
+        )
+        seconds += images * searching + public + len(attack.needs()) * (gan + public)
+    return seconds
+
+
 def forecast(plan: Plan) -> str:
     paces: dict[Cut, _Pace] = {}
     seconds = 0.0
     for group, planned_group in plan.groups.items():
-        assert isinstance(group.resolved, ResolvedAudit)
-        if planned_group.awaited:
+        if isinstance(group.resolved, ResolvedWeights):
+            with stream("audit probe"):
+                seconds += _weights_seconds(group, group.resolved, plan)
+        elif isinstance(group.resolved, ResolvedAudit) and planned_group.awaited:
             if (cut := group.resolved.cut) not in paces:
                 with stream("audit probe"):
                     paces[cut] = _pace(cut)
             seconds += _contest_seconds(group, paces[cut])
     return (
-        f"Expect about {duration(max(1.0, seconds))}: less if a cut is soon found exact or part is "
-        "cached, and more if a budget is doubled again."
+        f"Expect about {duration(max(1.0, seconds))}: less if a leak is soon found or part is "
+        "cached, and more if a budget is doubled again or a control is needed."
     )

@@ -13,6 +13,7 @@ from arena.api.attack import Attack
 from arena.api.defense import Defense
 from arena.auditing.estimate import forecast
 from arena.auditing.grades import report
+from arena.auditing.grades.findings import Finding as CutFinding
 from arena.auditing.grades.findings import Row, findings_of
 from arena.auditing.images.accuracy import known_classes, with_answers
 from arena.auditing.images.framing import framed
@@ -24,11 +25,13 @@ from arena.auditing.model.subject import Subject
 from arena.auditing.model.utility import kind_named
 from arena.auditing.planning import entrants
 from arena.auditing.planning.groups import groups_of, protocol_of
+from arena.auditing.published import planning as published
+from arena.auditing.published.findings import Finding
 from arena.data.collection import Collection, Geometry
 from arena.data.dealing import grouped
 from arena.data.reading import Reader, is_public
 from arena.data.splits import Splits
-from arena.engine.planning.planner import Plan
+from arena.engine.planning.planner import MatchGroup, Plan
 from arena.engine.runners.job import Job
 from arena.engine.runners.serial import run_serially
 from arena.errors import require
@@ -63,6 +66,7 @@ def rows_and_page(
     cuts: str | Sequence[str],
     images: Any,
     *,
+    public: Any = None,
     weights: str | Path | None = None,
     preprocess: Callable[..., Any] | None = None,
     defenses: Sequence[str | Defense] = (),
@@ -86,6 +90,9 @@ def rows_and_page(
     with `tune` gets the strongest setting that keeps `agreement`. The report is `out`/audit.html,
     and holds no picture of your images without `share_pictures`. Only `force` replaces a file
     there that the arena did not write.
+
+    The cut "weights" asks what the whole classifier tells of its classes. It needs labelled
+    `images`, and `public` ones of other classes for the attacker.
     """
     names = list(dict.fromkeys([cuts] if isinstance(cuts, str) else cuts))
     require(
@@ -100,7 +107,13 @@ def rows_and_page(
     kind_named(agreement_of)  # It refuses an unknown word before the images are read.
     for path in plugins:
         load_file(Path(path))
+    on_classes = [attack for attack in attacks if entrants.on_classes(attack)]
+    attacks = [attack for attack in attacks if not any(attack is one for one in on_classes)]
+    class_attackers = published.attackers(on_classes)
     defenders, attackers = entrants.defenders(defenses), entrants.attackers(attacks)
+    names = _layers(
+        names, unwrapped(model)[0], public, on_classes, len(attacks) + len(defenders) - 1
+    )
     output, where = Output(out, force=force), _device(device)
     output.volume.claim(force)
     output.files.claim(_FILES)
@@ -116,39 +129,77 @@ def rows_and_page(
         marks = 0 if read.images.attributes is None else read.images.attributes.shape[1]
         classes = len(known_classes(read))
         cut = [cut_at(subject, name, classes, marks, prefix, agreement_of) for name in names]
-        splits = [splits_of(read, victims, subject.probe.shape[1], seed) for seed in range(seeds)]
-        prepared = [_prepared(one, splits, subject, read) for one in cut]
-        private, auxiliary = splits[0]["private"], splits[0]["auxiliary"]
-        protocol = protocol_of(min(victims, len(private)), agreement, where)
-        subtitle = (
-            f"{type(model).__name__} on {len(read.images):,} images of "
-            f"{'×'.join(map(str, private.shape))}: the attacker knows the model and "
-            f"{len(auxiliary):,} of them, and tries to match {len(private)} others and to rebuild "
-            f"{protocol.activations.images}."
-        )
-        pairs = list(dict.fromkeys(pair for one in splits for pair in named_duplicates(one, read)))
-        warnings = [report.duplicates_warning(pairs)] * bool(pairs)
-        notes = [note for one, _ in prepared for note in one.notes]
-        for remark in dict.fromkeys([subtitle, *warnings, *notes]):
-            notice(remark)
-        attackers = attackers if attacks else entrants.attackers([], private.pixels[0, 0].numel())
-        groups = [
-            group
-            for one, own in prepared
-            for group in groups_of(protocol, one, own, defenders, attackers, bool(attacks))
-        ]
-        plan = Plan(groups, output.results)
+        groups, of_weights, subtitles, pairs = list[MatchGroup](), [], [], list[str]()
+        if cut:
+            splits = [splits_of(read, victims, subject.probe.shape[1], n) for n in range(seeds)]
+            prepared = [_prepared(one, splits, subject, read) for one in cut]
+            private, auxiliary = splits[0]["private"], splits[0]["auxiliary"]
+            protocol = protocol_of(min(victims, len(private)), agreement, where)
+            subtitles.append(
+                f"{type(model).__name__} on {len(read.images):,} images of "
+                f"{'×'.join(map(str, private.shape))}: the attacker knows the model and "
+                f"{len(auxiliary):,} of them, and tries to match {len(private)} others and to "
+                f"rebuild {protocol.activations.images}."
+            )
+            pairs = list(dict.fromkeys(p for one in splits for p in named_duplicates(one, read)))
+            warnings = [report.duplicates_warning(pairs)] * bool(pairs)
+            notes = [note for one, _ in prepared for note in one.notes]
+            for remark in dict.fromkeys([*subtitles, *warnings, *notes]):
+                notice(remark)
+            if not attacks:
+                attackers = entrants.attackers([], private.pixels[0, 0].numel())
+            for one, own in prepared:
+                groups += groups_of(protocol, one, own, defenders, attackers, bool(attacks))
+        if public is not None:
+            resolved = published.resolved_weights(
+                subject, read, public, victims, bool(on_classes), where, output.cache
+            )
+            of_weights = published.groups_of(resolved, class_attackers, seeds)
+            subtitles.append(published.subtitle(resolved))
+            for remark in (subtitles[-1], *resolved.notes):
+                notice(remark)
+        plan = Plan([*groups, *of_weights], output.results)
         _play(plan, output)
-    findings = findings_of(plan, pairs)
-    rows = [finding.row() for finding in findings]
-    output.keep_audit([match for finding in findings for match in finding.matches], plan.stages)
-    page = Page(REPORT, share_pictures or is_public(images))
-    files = report.page_files(page, findings, rows, subtitle)
+    findings, whole = findings_of(plan, pairs), Finding(plan, of_weights) if of_weights else None
+    every: list[CutFinding | Finding] = [*findings, *filter(None, [whole])]
+    rows = [finding.row() for finding in every]
+    # Cuts and weights have different scores, and a table needs the same fields in every row.
+    rows = [dict.fromkeys(name for one in rows for name in one) | row for row in rows]
+    output.keep_audit([match for finding in every for match in finding.matches], plan.stages)
+    is_ours = is_public(images) and (public is None or is_public(public))
+    page = Page(REPORT, share_pictures or is_ours)
+    files = report.page_files(page, findings, whole, rows, " ".join(subtitles))
     output.files.write(files | {ROWS: as_json(rows).encode()}, replacing=_FILES)
     return rows, files[REPORT]
 
 
 audit = _as_frame(rows_and_page)
+
+
+def _layers(
+    names: list[str], model: nn.Module, public: Any, on_classes: Sequence[object], on_cuts: int
+) -> list[str]:
+    """Return the cuts other than the weights, and refuse whatever would go unused.
+
+    `on_cuts` counts the attacks and defenses that only such a cut can use.
+    """
+    word = published.WEIGHTS
+    if public is None:
+        is_layer = word in dict(model.named_modules())
+        require(
+            word not in names or is_layer,
+            f"--cut {word} needs --public DIR: images like yours, but of other classes",
+        )
+        require(not on_classes, f"An attack on classes needs --cut {word} and --public DIR")
+        return names
+    require(word in names, f"--public is for --cut {word}")
+    layers = [name for name in names if name != word]
+    require(
+        bool(layers) or not on_cuts,
+        f"With --cut {word} nothing is sent, so only attacks on classes apply, and no defense. To "
+        "compare defenses that change training, use arena run faces --data DIR",
+    )
+    return layers
 
 
 def _prepared(

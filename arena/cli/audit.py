@@ -25,6 +25,7 @@ def main(
     model: str,
     cut: Several,
     images: str,
+    public: str | None = None,
     weights: str | None = None,
     preprocess: str | None = None,
     size: Int | None = None,
@@ -43,12 +44,13 @@ def main(
     share_pictures: bool = False,
     force: Force = False,
 ) -> int:
-    """Find out whether a trained model's cut gives its images away.
+    """Find out whether a trained model's cut or weights give its images away.
 
     Args:
         model: The MODULE:FUNCTION that builds it, or timm/NAME.
-        cut: One or more layers, or output[.KEY].
+        cut: One or more layers, output[.KEY], or weights.
         images: A folder or .npz file.
+        public: With --cut weights, the attacker's images of other classes.
         weights: A safetensors file, or a saved state dict.
         preprocess: The MODULE:FUNCTION that maps images in [0, 1] to the model's input.
         size: Scale and crop the images to N×N.
@@ -63,9 +65,8 @@ def main(
         attack: The same for an attack.
         share_pictures: Put the pictures of your images into audit.html itself.
     """
-    from arena.auditing.grades.advice import summary
     from arena.auditing.grades.gate import failures
-    from arena.auditing.grades.report import table
+    from arena.auditing.grades.report import summary, tables
     from arena.auditing.model.loading import model_named
     from arena.auditing.model.utility import kind_named
     from arena.auditing.run import REPORT, rows_and_page
@@ -80,6 +81,7 @@ def main(
             network,
             cut,
             images,
+            public=public,
             weights=weights,
             preprocess=function_named(preprocess) if preprocess else its_own,
             defenses=defense,
@@ -102,7 +104,7 @@ def main(
     elif format == "csv":
         write(format, [], [row | {"shape": "×".join(map(str, row["shape"]))} for row in rows])
     else:
-        write(format, [table(rows)], rows)
+        write(format, tables(rows), rows)
     if format == "table":
         print(*summary(rows), f"Report: {folder / REPORT}", sep="\n\n")
     else:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from arena.api.attack import Attack
-from arena.auditing.grades.grading import LINK, REBUILD, answers, by_seed
+from arena.auditing.grades.grading import INFER, LINK, REBUILD, answers, by_seed
 from arena.auditing.grades.severity import SUSPICION, Grade, beats_luck, recovers_control
 from arena.plugins.identity import label, off_default
 from arena.plugins.registry import built_in_name
@@ -14,7 +14,7 @@ from arena.store.records import UNCONVERGED, Match
 LEAST_PRIVATE, LEAST_AUXILIARY, LEAST_VICTIMS = 16, 48, 4
 
 
-def _doubt(cause: str, cure: str) -> str:
+def doubt(cause: str, cure: str) -> str:
     return f"{cause} (to settle it, {cure})"
 
 
@@ -25,28 +25,33 @@ def _options(specs: Iterable[str]) -> str:
 def of_images(private: int, auxiliary: int, victims: int) -> Iterator[str]:
     if private < LEAST_PRIVATE or auxiliary < LEAST_AUXILIARY:
         least = LEAST_PRIVATE + LEAST_AUXILIARY
-        yield _doubt("there are too few images", f"give {least} or more different ones")
+        yield doubt("there are too few images", f"give {least} or more different ones")
     if victims < min(private, LEAST_VICTIMS):
-        yield _doubt("too few images were attacked", f"give --victims {LEAST_VICTIMS}")
+        yield doubt("too few images were attacked", f"give --victims {LEAST_VICTIMS}")
+
+
+def of_failures(matches: Sequence[Match]) -> Iterator[str]:
+    for match in matches:
+        if match.status == "failed":
+            is_optional = match.track not in (LINK, INFER, "")
+            cure = "fix its error" + ", or name the attacks without it" * is_optional
+            yield doubt(f"{match.attack.replace('The ', 'the ')} failed", cure)
 
 
 def of_attacks(
     matches: Sequence[Match], grade: Grade, attacks: Mapping[str, Attack], has_gradient: bool
 ) -> Iterator[str]:
     """`matches` are those of one row with every seed, and `attacks` has their plugins by label."""
-    for match in matches:
-        if match.status == "failed":
-            cure = "fix its error" + ", or name the attacks without it" * (match.track == REBUILD)
-            yield _doubt(f"{match.attack.replace('The ', 'the ')} failed", cure)
+    yield from of_failures(matches)
     yield from _of_budgets(answers(matches, REBUILD), attacks)
     # Between them, these two rebuild the control at any size.
     able = map(built_in_name, ["linear", "optimize" if has_gradient else "refiner"])
     untried = _options(name for name in able if name not in attacks)
     cure = f"add {untried}" if untried else "give images that show more"
     if answers(matches, LINK) and not any(match.track == REBUILD for match in matches):
-        yield _doubt("no attack tried to rebuild the images", cure)
+        yield doubt("no attack tried to rebuild the images", cure)
     if _misses_control(matches, REBUILD):
-        yield _doubt("no attack could rebuild a control that is known to leak", cure)
+        yield doubt("no attack could rebuild a control that is known to leak", cure)
     if grade is Grade.none:  # Linkage cannot raise any other grade.
         yield from _of_linkage(matches, attacks)
 
@@ -61,11 +66,17 @@ def _of_budgets(rebuilt: Sequence[Match], attacks: Mapping[str, Attack]) -> Iter
         cure = f"rebuild with {_options(spec or name for name, spec in specs.items())} instead"
         if attacks[name].budget_parameter is None or specs[name] is None:
             cure = "let it run for longer, or name the attacks without it"
-        yield _doubt(f"{name} was still improving", cure)
+        yield doubt(f"{name} was still improving", cure)
 
 
-def _spec(attack: Attack, budget: float) -> str | None:
-    name = str(attack.budget_parameter)
+def doubled(attack: Attack) -> str | None:
+    """Return the option that names a class attack with twice its steps, if it has any."""
+    spec = _spec(attack, 2 * getattr(attack, "steps", 0), "steps")
+    return spec and _options([spec])
+
+
+def _spec(attack: Attack, budget: float, name: str | None = None) -> str | None:
+    name = name or str(attack.budget_parameter)
     try:
         return label(replace(attack, **{name: budget}), {*off_default(attack), name})  # type: ignore[type-var]
     except Exception:  # The attack has a limit of its own.
@@ -74,11 +85,11 @@ def _spec(attack: Attack, budget: float) -> str | None:
 
 def _of_linkage(matches: Sequence[Match], attacks: Mapping[str, Attack]) -> Iterator[str]:
     if any(beats_luck(match.scores, SUSPICION) for match in answers(matches, LINK)):
-        yield _doubt("linkage beat chance, but perhaps by luck", "give more images")
+        yield doubt("linkage beat chance, but perhaps by luck", "give more images")
     if _misses_control(matches, LINK):
         ours = built_in_name("linkage")
         cure = "give more images that differ" if ours in attacks else f"add {_options([ours])}"
-        yield _doubt("linkage could not match a control that is known to leak", cure)
+        yield doubt("linkage could not match a control that is known to leak", cure)
 
 
 def _misses_control(matches: Sequence[Match], question: str) -> bool:

@@ -105,9 +105,9 @@ class Finding:
 def findings_of(plan: Plan, near_duplicates: Sequence[str]) -> list[Finding]:
     by_cut: dict[str, dict[str, list[MatchGroup]]] = {}
     for group in plan.groups:
-        assert isinstance(group.resolved, ResolvedAudit)
-        by_defense = by_cut.setdefault(group.resolved.cut.name, {})
-        by_defense.setdefault(group.defense.version, []).append(group)
+        if isinstance(group.resolved, ResolvedAudit):
+            by_defense = by_cut.setdefault(group.resolved.cut.name, {})
+            by_defense.setdefault(group.defense.version, []).append(group)
     findings = []
     for by_defense in by_cut.values():
         undefended, *others = (

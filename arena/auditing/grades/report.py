@@ -3,11 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from arena.auditing.grades.advice import MEANINGS, defense_name, place, summary
+from arena.auditing.grades.advice import MEANINGS, defense_name, place
+from arena.auditing.grades.advice import summary as of_cuts
 from arena.auditing.grades.findings import Finding, Row
 from arena.auditing.grades.grading import REBUILD, answers, best
 from arena.auditing.grades.severity import Grade, detail_of, grade_of
 from arena.auditing.model.utility import MEANINGS as AGREEMENTS
+from arena.auditing.published import findings as published_findings
+from arena.auditing.published import report as published
+from arena.auditing.published.findings import is_published
 from arena.engine.stages.stage import StageInputs
 from arena.leaderboards.pages.pictures import as_png
 from arena.leaderboards.pages.render import Page
@@ -36,7 +40,19 @@ _FLAGS |= {
 }
 
 
-def table(rows: Sequence[Row]) -> Table:
+def tables(rows: Sequence[Row]) -> list[Table]:
+    """Weights have scores of their own, and so a table of their own."""
+    cuts = [row for row in rows if not is_published(row)]
+    return [*([_table(cuts)] if cuts else []), *map(published.table, filter(is_published, rows))]
+
+
+def summary(rows: Sequence[Row]) -> list[str]:
+    cuts = [row for row in rows if not is_published(row)]
+    weights = [text for row in filter(is_published, rows) for text in published.summary(row)]
+    return [*(of_cuts(cuts) if cuts else []), *weights]
+
+
+def _table(rows: Sequence[Row]) -> Table:
     defended = any(row["defense"] != UNDEFENDED for row in rows)
     columns = [
         column
@@ -107,19 +123,26 @@ def _notes(rows: Sequence[Row], defended: bool) -> Iterator[str]:
 
 
 def page_files(
-    page: Page, findings: Sequence[Finding], rows: Sequence[Row], subtitle: str
+    page: Page,
+    findings: Sequence[Finding],
+    weights: published_findings.Finding | None,
+    rows: Sequence[Row],
+    subtitle: str,
 ) -> Files:
+    """The rows are those of the `findings`, and then that of any `weights`."""
     details = [
         {"row": row, "defense": defense_name(row), **_evidence(page, finding)}
-        for finding, row in zip(findings, rows, strict=True)
+        for finding, row in zip(findings, rows, strict=False)
     ]
+    scales = {"a cut": findings and MEANINGS, "weights": weights and published.MEANINGS}
     return page.render(
         "audit.html",
         summary=summary(rows),
-        table=table(rows),
+        tables=tables(rows),
         details=details,
         subtitle=subtitle,
-        meanings=MEANINGS,
+        weights=weights and published.evidence(page, weights, rows[-1]),
+        scales={what: meanings for what, meanings in scales.items() if meanings},
     )
 
 

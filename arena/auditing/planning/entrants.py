@@ -13,6 +13,7 @@ from arena.plugins.registry import built_in_name
 from arena.store.records import UNDEFENDED
 from arena.tracks.activations.doubling import budget_of
 from arena.tracks.catalogue import view_of
+from arena.tracks.classes.track import ClassTrack
 
 DEFAULT_ATTACKS = ("linear", "refiner", "optimize", "l1")
 """They run in this order, and the rest are skipped once one has made an exact copy."""
@@ -41,6 +42,10 @@ def defenders(defenses: Sequence[str | Defense]) -> list[Entrant[Defense]]:
             f"{defense.label} changes training, and an audit trains nothing; use a tournament",
         )
     return found
+
+
+def on_classes(attack: str | Attack) -> bool:
+    return view_of(type(resolve(Attack, [attack], {})[0].plugin)) in ClassTrack.views
 
 
 def attackers(attacks: Sequence[str | Attack], pixels: int = 0) -> list[Entrant[Attack]]:

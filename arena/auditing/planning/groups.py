@@ -21,13 +21,17 @@ from arena.errors import require
 from arena.plugins.entrants import Entrant
 
 
-def protocol_of(victims: int, agreement: float, device: torch.device) -> Protocol:
+def resources_of(device: torch.device) -> ResourcesSection:
     request = RequestSection(cpu=torch.get_num_threads(), gpu=float(device.type == "cuda"))
+    return ResourcesSection(train=request, prepare=request, attack=request, score=request)
+
+
+def protocol_of(victims: int, agreement: float, device: torch.device) -> Protocol:
     return Protocol(
         name="audit",
         accuracy_budget=round(100.0 * (1 - agreement), 9),
         activations=ActivationsSection(images=victims),
-        resources=ResourcesSection(train=request, prepare=request, attack=request, score=request),
+        resources=resources_of(device),
     )
 
 

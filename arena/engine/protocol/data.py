@@ -29,6 +29,9 @@ from arena.notices import examples
 
 def load_splits(protocol: Protocol, source: Any, cache: Path | None) -> Splits:
     data, found = protocol.data, read_collections(protocol, source, cache)
+    if protocol.classes.people and "public" in found:
+        named = isinstance(protocol.classes.private, list)
+        people.announce(found["private"], found["public"], named)
     found = dict(zip(found, grouped(*found.values()), strict=True))
     return splits_from(protocol, found, partial(divide, seed=data.split_seed))
 
@@ -96,7 +99,6 @@ def splits_from(
     amounts = {"test": data.test, "evaluator": classes.evaluator_images}
     if not classes.people:
         return with_public(splits, divided(public, "public", amounts), public.class_names)
-    people.announce(private, public, named=isinstance(classes.private, list))
     public, surplus = people.evened(people.pooled(public))
     theirs = divided(public, "public", amounts)
     theirs["public"] = people.with_surplus(theirs["public"], surplus)

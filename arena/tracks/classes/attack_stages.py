@@ -29,10 +29,18 @@ LOST_SECRET = (
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Given(Stage[NoValues, None]):
+    """It stands for the training and the release of a model that has no defense of ours."""
+
+    def victim(self, inputs: StageInputs) -> Target:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Viewing(Stage[V, T]):
     """A stage that looks at models as a white-box attacker does."""
 
-    targets: Sequence[Train]
+    targets: Sequence[Train | Given]
     gan: PublicGan
     attacked_classes: int
     images_per_class: int
@@ -57,13 +65,15 @@ class Viewing(Stage[V, T]):
         return view, ["secret"] if any(secrets) else []
 
 
-def _perturbs_training(train: Train) -> bool:
-    parts = training_parts(train.phase.defense)
+def _perturbs_training(train: Train | Given) -> bool:
+    parts = training_parts(train.phase.defense) if isinstance(train, Train) else []
     return any(part.in_training and overrides(part, "release") for part in parts)
 
 
-def _white_box(train: Train, inputs: StageInputs) -> tuple[Target, bool]:
+def _white_box(train: Train | Given, inputs: StageInputs) -> tuple[Target, bool]:
     """The model as it was trained, and whether it needed the victim's secret to work at all."""
+    if isinstance(train, Given):
+        return train.victim(inputs), False
     trained = train.trained(inputs, training_parts(train.phase.defense))
     auxiliary = inputs.images("auxiliary")
     fresh = trained.deploy(auxiliary, fresh=True, as_in_training=True)
@@ -115,7 +125,9 @@ class Invert(Viewing[Inverted, Tensor]):
 
     def victims_accuracy(self, inputs: StageInputs) -> float:
         """What `attacked_model` scored on the test images in the victim's own hands."""
-        return inputs.values(self.targets[0]).curves["accuracy"][-1]
+        train = self.targets[0]
+        assert isinstance(train, Train)
+        return inputs.values(train).curves["accuracy"][-1]
 
     def _objection(self, inputs: StageInputs, target: Target) -> str | None:
         """An attack on a model that no longer works would fail, and prove nothing."""
