@@ -123,8 +123,8 @@ def notes(board: Board, signs: bool = True) -> list[str]:
         )
     if any(standing.searches for standing in board.standings):
         lines.append(
-            "A tuned setting was chosen for each seed on validation images, which also decide "
-            "whether it is within the budget. The accuracy shown is that of the test images."
+            "A tuned setting was chosen for each seed to cost the budget on validation images. The "
+            "accuracy shown is that of the test images, so it may lie on either side."
         )
     lines += _track_notes(board)
     if board.uninformative:
