@@ -151,7 +151,7 @@ def test_a_lost_node_changes_nothing_on_the_board(cluster, s3, tmp_path, digits,
     )
     run = ["run", "smoke", "--plugin", mine / "hers.py", "--data", mine / "own.npz", "-d", "hers"]
     run += ["-d", "topk", "-a", "l0", "-a", "linear", "--set", "resources.checkpoint_seconds=0"]
-    run += ["-d", f'trained(model="{mine}/model.py:load")']
+    run += ["-d", f'trained(model="{mine}/model.py:load")', "--set", "activations.epochs=[]"]
     # The GPUs are only declared, and a machine that has real ones must not use them here.
     cli(*run, "--serial", "--out", "calm", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
 
