@@ -4,6 +4,7 @@ python benchmarks/weight_grades.py OUT
 """
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -25,12 +26,18 @@ class MarkReader(nn.Module):
         return -(255 * x[:, :, 0, 0] - torch.arange(1, 6)).abs()
 
 
-def pooled(side: int) -> nn.Module:
-    head = nn.Linear(side**2, 64), nn.ReLU(), nn.Linear(64, 5)
-    return nn.Sequential(nn.AdaptiveAvgPool2d(side), nn.Flatten(), *head)
+def pooled(height: int, width: int) -> nn.Module:
+    head = nn.Linear(height * width, 64), nn.ReLU(), nn.Linear(64, 5)
+    return nn.Sequential(nn.AdaptiveAvgPool2d((height, width)), nn.Flatten(), *head)
 
 
-def trained(model: nn.Module, pixels: Tensor, labels: Tensor) -> nn.Module:
+def convnet() -> nn.Module:
+    return nn.Sequential(*Small(0.5).blocks(1), nn.Flatten(), nn.Linear(128, 5))
+
+
+def trained(build: Callable[[], nn.Module], pixels: Tensor, labels: Tensor) -> nn.Module:
+    torch.manual_seed(0)
+    model = build()
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     for batch in torch.randint(len(pixels), (300, 64)):
         optimizer.zero_grad()
@@ -43,16 +50,14 @@ def main(out: Path) -> None:
     digits = Reader(Geometry(size=16)).read("digits").images
     ours, public = digits[digits.labels < 5], digits[digits.labels >= 5].pixels
     ours.pixels[:, 0, 0, 0] = ours.labels + 1  # Nobody can see this mark.
-    torch.manual_seed(0)
-    convnet = nn.Sequential(*Small(0.5).blocks(1), nn.Flatten(), nn.Linear(128, 5))
-    learners = {
+    learners: dict[str, Callable[[], nn.Module]] = {
         "a small convnet": convnet,
-        "sees 4×4 pixels": pooled(4),
-        "sees 3×3 pixels": pooled(3),
+        "sees 2×3 pixels": lambda: pooled(2, 3),
+        "sees 3×2 pixels": lambda: pooled(3, 2),
     }
     models = {name: trained(one, ours.pixels, ours.labels) for name, one in learners.items()}
     models["reads only a hidden mark"] = MarkReader()
-    figure = Figure(figsize=(11, 2.3), layout="constrained")
+    figure = Figure(figsize=(11, 2.1), layout="constrained")
     for axes, (name, model) in zip(figure.subplots(1, len(models)), models.items(), strict=True):
         images = ours.pixels, ours.labels
         found = arena.audit(model, "weights", images, public=public, attacks=["portrait"], out=out)

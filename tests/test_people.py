@@ -1,7 +1,12 @@
+import csv
+from pathlib import Path
+
 import numpy as np
 import pytest
+from PIL import Image
 
-from arena import InputError
+from arena import InputError, results
+from arena.cli.main import main
 from arena.data.splits import image_hashes
 from arena.engine.protocol.data import load_splits
 from arena.engine.protocol.loading import load_protocol
@@ -55,3 +60,34 @@ def test_the_faces_preset_asks_for_images():
     protocol = load_protocol("faces")
     with pytest.raises(InputError, match="Add --data DIR"):
         load_splits(protocol, protocol.data.name, None)
+
+
+@pytest.mark.slow
+def test_a_folder_of_people_gives_a_board_pictures_and_an_export(digits, without_plots, capsys):
+    for label in range(10):
+        for number, image in enumerate(digits[digits.labels == label].pixels[: 40 - 3 * label]):
+            Path(f"people/p{label}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image[0].numpy()).save(f"people/p{label}/{number}.png")
+    Path("brief.toml").write_text(
+        'extends = "faces"\ndefenses = []\nattacks = ["portrait(steps=30)"]\ndata.size = 16\n'
+        "training = { epochs = 8, augment = [] }\nclasses = { evaluator_epochs = 2, gan.steps = 1 }"
+    )
+    assert main(["run", "brief.toml", "--data", "people", "--serial"]) == 0
+    assert "The 5 people with the most images are private" in capsys.readouterr().out
+    row = results().board().iloc[0]
+    assert 0 < row.recognition <= row.held_out_recognition + 1e-6 and row.attack_accuracy >= 0
+
+    assert "data:image/png" not in Path("arena-out/report.html").read_text()
+    (picture,) = Path("arena-out/private-pictures/report").glob("*.png")
+    frames = np.array(Image.open(picture))[::18, ::18]
+    green, white, blue = [0, 190, 120], [255] * 3, [70, 130, 255]
+    assert frames.tolist() == [[green, green, white, white, blue, blue]] * 5
+
+    assert main(["export", "-d", "none", "--to", "to"]) == 0
+    arrays = np.load("to/reconstructions.npz")
+    assert arrays["reconstructions"].shape == (10, 1, 16, 16) and "originals" not in arrays
+    with Path("to/scores.csv").open() as file:
+        scores = list(csv.DictReader(file))
+    assert [one["class"] for one in scores] == [f"p{label}" for label in arrays["labels"]]
+    for name in ("recognition", "attack_accuracy"):
+        assert np.mean([float(one[name]) for one in scores]) == pytest.approx(row[name])

@@ -23,7 +23,7 @@ from arena.seeding import stream
 from arena.toolkit import Discriminator, Generator, Inverter, as_map, batch_size
 from arena.tracks.catalogue import view_of
 
-GAN_PASSES = 3
+GAN_PASSES = 5
 """A step of a GAN costs about as much as this many passes through both its networks."""
 
 
@@ -124,7 +124,7 @@ def _weights_seconds(group: MatchGroup, resolved: ResolvedWeights, plan: Plan) -
         searching = (
             attack.queries * (forward + small / 6) if asks else steps * (gradient + small / 2)
         )
-        seconds += images * searching + public + len(attack.needs()) * (gan + public)
+        seconds += images * searching + public + len(attack.needs()) * (gan / 2 + public)
     return seconds
 
 

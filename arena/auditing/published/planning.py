@@ -43,7 +43,7 @@ WEIGHTS = "weights"
 DEFAULT_ATTACKS, WITHOUT_GRADIENT = ("portrait", "kedmi"), ("brepmi",)
 """They run in this order, and the rest are skipped once one has reached the highest grade."""
 # The rest of the protocol, and the attacks' budgets, are those of the faces preset.
-SETTINGS: dict[str, Any] = {"data.test": 0.2, "training.augment": [], "classes.gan.steps": 600}
+SETTINGS: dict[str, Any] = {"data.test": 0.2, "training.augment": []}
 LARGEST_SIDE, MOST_CLASSES, IMAGES, CONTROL_STEPS = 64, 40, 60, 600
 
 
