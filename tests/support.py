@@ -75,6 +75,11 @@ def rows(summary, track="activations"):
     return {row["defense"]: row for b in boards if b.track.name == track for row in b.rows}
 
 
+def is_settled(row):
+    """At a token budget, class attacks cannot beat the controls, and their rows get no rank."""
+    return bool(row["rank"]) or (row["status"] == "unmeasured" and "recognition" in row)
+
+
 def matches_of(summary):
     """The matches on the board, with labels in place of their entries' versions."""
     label = summary.played.roster.label

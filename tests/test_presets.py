@@ -6,7 +6,7 @@ from arena.data.named import CelebA, FromTorchvision
 from arena.engine.protocol.loading import load_protocol, preset_names
 from arena.plugins.registry import registered
 from arena.ranking.boards import boards_of
-from support import AUDITS_ONLY, Arena, SilentPublisher, require_weights, rows
+from support import AUDITS_ONLY, Arena, SilentPublisher, is_settled, require_weights, rows
 
 DOWNLOADING, RESNET = "kedmi-cifar10-timm", "timm/resnet18.a1_in1k"
 OFFLINE = ("field", "frontier", "grand", "quickstart", "servers", "smoke")
@@ -79,7 +79,7 @@ def test_presets_run_at_a_tiny_budget(preset, tmp_path):
     board = rows(summary, "classes" if protocol.classes.private else "activations")
     assert summary.failed == 0
     assert len(board) > len(protocol.defenses)
-    assert all(row["rank"] for row in board.values())
+    assert all(map(is_settled, board.values()))
 
 
 @pytest.mark.slow
@@ -87,7 +87,7 @@ def test_every_built_in_defense_meets_every_attack(tmp_path):
     summary = Arena(tmp_path, None).play(None, None)
     boards = boards_of(summary.played)
     assert summary.failed == 0 and len(boards) == 4
-    assert all(len(board.rows) > 20 and all(row["rank"] for row in board.rows) for board in boards)
+    assert all(len(board.rows) > 20 and all(map(is_settled, board.rows)) for board in boards)
 
 
 def test_the_papers_presets_and_the_reference_board_keep_their_schedules():

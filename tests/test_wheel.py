@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, require_weights, tiny_reference
+from support import ROOT, is_settled, require_weights, tiny_reference
 
 pytestmark = pytest.mark.slow
 BRIEFLY = "--images photos --victims 4 -a linear"
@@ -94,7 +94,7 @@ def test_the_students_walk_beside_her_own_attacks_and_defenses(installed):
     # scoring. The other attacks bypass it.
     assert int(sweep) == 2 * (1 + 2 * 2)
     board = json.loads(installed.shell("arena board --format json"))
-    assert all(row["rank"] for row in board)
+    assert all(map(is_settled, board))
     names = [row["defense"] for row in board]
     assert "ressfl" in names
     assert sum(name.startswith("channel_drop") for name in names) == 4
