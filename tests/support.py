@@ -228,7 +228,7 @@ def tiny_reference(folder="records"):
     (home / "tiny.toml").write_text(
         'extends = "smoke"\nseeds = 2\naccuracy_budget = 100\nattacks = ["l0", "sdar"]\n'
         'defenses = ["laplace(scale=tune)", "topk", "dropout"]\n'
-        '[activations]\nrank_by = "mse"\n[defaults]\nl0 = { steps = 40 }\n'
+        "[defaults]\nl0 = { steps = 20 }\n"
     )
     return home
 

@@ -99,6 +99,13 @@ def test_the_worst_moment_counts_wherever_it_lies(arena):
     assert [board[n]["epoch"] for n in sorted(board) if "(" in n] == [1, 2]
 
 
+def test_noise_that_only_the_attackers_copy_adds_earns_nothing_in_use(arena):
+    board = rows(arena.play([Noisy(0.5, 2)]))
+    plain, (quiet,) = board.pop("none"), board.values()
+    assert quiet["mse"] < 1.3 * plain["mse"]
+    assert "secret" in quiet["flags"]
+
+
 def test_named_epochs_are_each_attacked_and_the_first_from_its_start(arena):
     summary = arena.play([Noisy(0, 0.01)], activations__epochs=[1, 2])
     played = [m for m in matches_of(summary) if (m.track, m.defense[0]) == ("training", "N")]

@@ -243,6 +243,7 @@ def _effort(matches: Sequence[Match]) -> Row:
         found = (getattr(effort, name) for effort in efforts)
         return max((value for value in found if value is not None), default=None)
 
-    return {name: largest(name) for name in ("budget", "last_gain", "expected_gain")} | {
-        "converged": None
-    }
+    # Only a board from before ranks decided this has verdicts in its matches.
+    verdicts = {effort.converged for effort in efforts}
+    sizes = {name: largest(name) for name in ("budget", "last_gain", "expected_gain")}
+    return sizes | {"converged": False if False in verdicts else verdicts == {True} or None}

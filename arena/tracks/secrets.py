@@ -39,8 +39,8 @@ class Secrets:
                 plain = {k: v for k, v in vars(layer).items() if k not in _OF_EVERY_LAYER}
                 self._copy(vars(mine), plain)
                 self._copy(mine._buffers, layer._buffers)
-                weights = layer.named_parameters(recurse=False)
-                self._copy(mine._parameters, {k: v for k, v in weights if not v.requires_grad})
+                own_weights = layer.named_parameters(recurse=False)
+                self._copy(mine._parameters, {k: v for k, v in own_weights if not v.requires_grad})
 
     def _copy(self, own: dict[str, Any], secrets: dict[str, Any]) -> None:
         for name, secret in secrets.items():

@@ -23,6 +23,7 @@ from arena.training.deployment import Sender, Wire, in_batches
 from arena.training.interception import Intercepted, could_have_sent, intercept
 
 SECRET_GAINS = ((Mse(), 1.1), (AlignedMse(), 1.25))
+NOISIER = 1.2
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,18 @@ def best_answer(answers: Sequence[Answer], victims: Images, ctx: Context) -> Ans
     best = min(answers, key=errors) if len(answers) > 1 else answers[0]
     ctx.curves = best.curves
     return best
+
+
+@torch.no_grad()
+def _is_noisier(own: Sender, victims_copy: Callable[[], Sender], images: Tensor) -> bool:
+    """A decoder that learnt on more noise than the victim sends would blur clean messages."""
+
+    def noise(send: Sender) -> float:
+        with stream("noise"):
+            first, second = (send(images[:PROBES]) for _ in range(2))
+        return float((first - second).norm() / first.norm().clamp_min(1e-12))
+
+    return (own_noise := noise(own)) > 0 and own_noise > NOISIER * noise(victims_copy())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,8 +112,8 @@ class Attempt:
 
         If the own copy could not have sent what was seen, even under the same noise, the defense
         keeps a secret, such as a permutation. The attack then also gets the images as its own copy
-        encodes them. Where it does better on those, it runs again through the victim's copy, since
-        its own may just be weaker. If it still does better, that result counts, flagged `secret`.
+        encodes them. Where it does better on those, or its own copy is the noisier, it runs again
+        through the victim's copy. If it then does better, that result counts, flagged `secret`.
         """
         originals = self.victims.floats()
         sent = [intercepted["activations"].to(self.ctx.device)]
@@ -119,7 +132,9 @@ class Attempt:
             )
 
         flags = []
-        if any(map(better, from_own)):
+        if any(map(better, from_own)) or (
+            from_own and _is_noisier(own_copy, victims_copy, originals)
+        ):
             first_curves, victim = self.ctx.curves, victims_copy()
             # A secret that no seed of ours decides, or that differs between devices, cannot be
             # drawn again. The new copy is as good a victim, so it sends the images itself.
