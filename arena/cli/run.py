@@ -88,7 +88,7 @@ def main(
         if dry:
             _preview(tournament.plan, dry, serial)
             return 0
-    summary = tournament.play(address, serial)
+    summary = tournament.play(address, serial, interim=True)
     tracks = by_track([one for played in summary.boards for one in boards_of(played)])
     write("table", [*(Listing(own).table() for own in tracks), *side_by_side(summary.boards)], [])
     where = "" if out == DEFAULT_OUT else f" --out {shlex.quote(out)}"

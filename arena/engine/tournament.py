@@ -12,6 +12,7 @@ from arena.api.attack import Attack
 from arena.api.defense import Defense
 from arena.api.model import Model
 from arena.api.score import Score
+from arena.engine.interim import InterimTables
 from arena.engine.planning.admission import admit
 from arena.engine.planning.board_ids import board_id
 from arena.engine.planning.describing import describe
@@ -85,7 +86,10 @@ class Tournament:
         after = Roster([*roster.entries.values(), *changed], roster.records.values())
         return list(filter(after.counts, after.matches))
 
-    def play(self, address: str | None = None, serial: bool = False) -> Summary:
+    def play(
+        self, address: str | None = None, serial: bool = False, interim: bool = False
+    ) -> Summary:
+        """With `interim`, standard error gets tables of the rows that are complete so far."""
         require(not (serial and address), "A serial run uses no cluster; leave the address out")
         output, plan = self.output, self.plan
         infos = [
@@ -100,6 +104,7 @@ class Tournament:
             Recorder(output, info, resolved, plan, partial(publisher.log, info))
             for info, resolved in zip(infos, plan.protocols, strict=True)
         ]
+        tables = [InterimTables(recorder) for recorder in recorders if interim]
 
         def begin() -> None:
             for recorder in recorders:
@@ -109,6 +114,8 @@ class Tournament:
         def record(stage: AnyStage, replanned: list[MatchGroup]) -> None:
             for recorder in recorders:
                 recorder.settled(stage, replanned)
+            for table in tables if job.progress.done < job.progress.total else ():
+                table.show(job.progress.console)
 
         job = Job.of(plan, begin, record)
         with publisher:
@@ -187,6 +194,6 @@ def tournament(
         overrides["data.name"], data = str(data), None
     choices = Choices(**lists, data=data, model=model, tune=tune)
     playing = Tournament(protocol, overrides, choices, out, force)
-    summary = playing.play(address, serial)
+    summary = playing.play(address, serial, interim=True)
     notice(str(summary))
     return Results(summary.boards, playing.plan)

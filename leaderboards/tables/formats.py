@@ -42,8 +42,8 @@ _LATEX = str.maketrans(
 )
 
 
-def print_table(table: Table) -> None:
-    console = Console(highlight=False)
+def print_table(table: Table, console: Console | None = None) -> None:
+    console = console or Console(highlight=False)
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
     grid = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)

@@ -32,6 +32,8 @@ class Recorder:
         self.output, self.info, self.plan, self.on_match = output, info, plan, on_match
         self.resolved, self.roster = resolved, Roster([])
         self.written: dict[str, Match] = {}
+        self.finished = 0
+        """This counts the matches that have ended since the run began."""
         self.waiting: dict[str, list[tuple[MatchGroup, PlannedMatch]]] = defaultdict(list)
         self.score_versions = {
             track_info.name: {
@@ -80,6 +82,7 @@ class Recorder:
             self.written[match.slot] = match
             self.output.boards.write(self.info.id, match)
             if announce and match.status != "pending":
+                self.finished += 1
                 self.on_match(match, self.roster)
 
     def _ends(self, group: MatchGroup, planned: PlannedMatch) -> list[AnyStage]:
