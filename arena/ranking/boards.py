@@ -58,6 +58,11 @@ class Board:
         return self.info.evenness < EVEN
 
     @property
+    def accuracies(self) -> list[str]:
+        """Tables show these fields. The balanced accuracy sets the price, wherever it differs."""
+        return ["accuracy", *[BALANCED] * self.is_uneven]
+
+    @property
     def attacks(self) -> list[Entry]:
         return self.standings[0].attacks
 

@@ -177,7 +177,8 @@ class BoardRuns:
 
     def _describe(self, report_link: str, tracks: Sequence["BoardRuns"]) -> None:
         board, track = self.board, self.board.track
-        widths = saved_views.metric_columns(["rank", "accuracy", track.ranks_by, *self.answers])
+        first = ["rank", *board.accuracies, track.ranks_by, *self.answers]
+        widths = saved_views.metric_columns(first)
         widths |= {"tags.`notes`": 260, "tags.`attack`": 120}
         widths |= saved_views.metric_columns(track.beside)
         saved_views.save(self.tracking, self.experiment, _VIEW, "Ranked board", widths)

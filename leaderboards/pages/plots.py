@@ -122,7 +122,7 @@ def _curves(board: Board, axes: Axes) -> Legend:
     low, high = axes.get_ylim()
     axes.set_ylim(max(low, floor - 0.1), min(high, axes.dataLim.y1 + 0.01))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set_ylabel("Validation accuracy")
+    axes.set_ylabel(f"Validation accuracy{', balanced' * board.is_uneven}")
     axes.set_xlabel(f"{guide.heading} of a short attack (more private →)")
     if axes.dataLim.x0 > 0:
         drawing.logarithmic(axes.xaxis)

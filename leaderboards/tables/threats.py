@@ -40,10 +40,11 @@ def threat_table(boards: Sequence[Board], own: str) -> wording.Table:
     ordered = sorted(boards, key=lambda board: board.info.id != own)
     rows = [{row["defense"]: row for row in board.rows} for board in boards]
     ours = {row["defense"]: row for b in ordered[::-1] if b.info.id == own for row in b.rows}
+    prices = [wording.ACCURACIES[name] for name in ordered[0].accuracies]
     cells = [
         [
             name,
-            wording.number(wording.ACCURACY, ours[name]["accuracy"] if name in ours else None),
+            *(wording.number(one, ours.get(name, {}).get(one.name)) for one in prices),
             *(
                 _cell(board, name, found.get(name))
                 for board, found in zip(boards, rows, strict=True)
@@ -55,10 +56,10 @@ def threat_table(boards: Sequence[Board], own: str) -> wording.Table:
     headings = [
         f"{n}: {wording.heading(b.track.ranking)}" for n, b in zip(names, boards, strict=True)
     ]
-    if ordered[0].client_alone is not None:
+    if ordered[0].client_alone is not None and (control := ordered[0].undefended):
         answers = ["no server" if board.client_alone is not None else "" for board in boards]
-        plain = ordered[0].rows[0]["client_alone_accuracy"]
-        cells.append(["(the client alone)", wording.number(wording.ACCURACY, plain), *answers])
+        alone = (wording.number(c, control.accuracy(f"client_alone_{c.name}")) for c in prices)
+        cells.append(["(the client alone)", *alone, *answers])
     notes = ["Each cell is the score under that threat model's strongest attack."]
     for name, board in zip(names, boards, strict=True):
         other = f" From another protocol, {board.info.name} (board {board.info.id})."
@@ -70,8 +71,8 @@ def threat_table(boards: Sequence[Board], own: str) -> wording.Table:
         notes.append(f"Absent from some tracks, {examples(absent)}: {wording.ABSENT}.")
     return wording.Table(
         "Every defense against every threat model",
-        ["Defense", wording.heading(wording.ACCURACY), *headings],
-        [False, True, *[False] * len(boards)],
+        ["Defense", *map(wording.heading, prices), *headings],
+        [False, *[True] * len(prices), *[False] * len(boards)],
         cells,
         notes,
     )
