@@ -6,11 +6,13 @@ import pytest
 import torch
 from torch import nn
 
-from arena import ActivationView, Attack, Defense, results
+from arena import ActivationView, Attack, Defense, results, tournament
 from arena.cli.main import main
 from arena.engine.stages.moments import epochs_to_keep
+from arena.leaderboards.tables.threats import side_by_side
 from arena.tracks.training.repeats import matched_means
-from support import matches_of, rows, trained
+from arena.tracks.training.replay import kept_moments, replay
+from support import last_release, matches_of, rows, trained
 
 BOTH = {"activations__epochs": None}
 
@@ -78,6 +80,15 @@ class NoisyAfterAPhase(Defense):
         return z + 5 * torch.randn_like(z)
 
 
+@dataclass
+class NoisyAfterTwoBatches(Defense):
+    in_training, batches = True, 0
+
+    def release(self, z, x):
+        self.batches += 1
+        return z + 5 * torch.randn_like(z) if self.batches > 2 else z
+
+
 def test_noise_that_comes_late_in_any_way_earns_nothing_in_training(arena):
     late = ["laplace(scale=5)", NoisyOnceTrained(), NoisyLayerInUse(), NoisyOnceFitted()]
     summary = arena.play(late, accuracy_budget=100, **BOTH)
@@ -90,7 +101,8 @@ def test_noise_that_comes_late_in_any_way_earns_nothing_in_training(arena):
 
 
 def test_the_worst_moment_counts_wherever_it_lies(arena):
-    defenses = [Noisy(0, 0.01), Noisy(0.25, 0.5), NoisyAfterAPhase(), Noisy()]
+    defenses = [Noisy(0, 0.01), Noisy(0.25, 0.5), NoisyAfterAPhase(), NoisyAfterTwoBatches()]
+    defenses.append(Noisy())
     board = rows(arena.play(defenses, training__epochs=4, **BOTH), "training")
     steady, plain = board.pop("Noisy"), board.pop("none")
     assert steady["mse"] > 2 * plain["mse"]
@@ -104,6 +116,70 @@ def test_noise_that_only_the_attackers_copy_adds_earns_nothing_in_use(arena):
     plain, (quiet,) = board.pop("none"), board.values()
     assert quiet["mse"] < 1.3 * plain["mse"]
     assert "secret" in quiet["flags"]
+
+
+def test_a_learnt_message_is_sent_again_with_the_statistics_of_a_batch(arena):
+    release, inputs = last_release(arena, "vq(codes=64)", **BOTH)
+    images = inputs.splits["auxiliary"]
+    send = replay(kept_moments(release.train, inputs)[:1], inputs, images).send
+    again = send(images.floats())
+    send.parts[0].normalise.train()
+    assert (again == send(images.floats())).float().mean() > 0.95
+
+
+@pytest.mark.parametrize("epochs", [None, [16]])
+def test_the_step_of_an_alarm_is_attacked(arena, epochs):
+    @dataclass
+    class Nervous(Noisy):
+        def judge_gradient(self, reply):
+            return "stop" if self.progress > 2.5 / 16 else "step"
+
+    summary = arena.play([Nervous(2 / 16)], training__epochs=16, activations__epochs=epochs)
+    (own,) = (m for m in matches_of(summary) if m.track == "training" and m.defense != "none")
+    assert (own.status, own.scores["epoch"]) == ("done", 3)
+
+
+def test_an_image_repeats_only_as_often_as_its_client_takes_part(arena):
+    settings = {"training__epochs": 10, "training__clients": 4, "training__participation": 0.25}
+    board = rows(arena.play(["gaussian_channel(sigma=3)"], **settings, **BOTH), "training")
+    assert {row["repeats"] for row in board.values()} == {None, 3}
+
+
+def test_an_interrupted_training_keeps_its_moments(arena, monkeypatch):
+    settings = {"training__clients": 2, "training__epochs": 3, **BOTH}
+    settings["resources__checkpoint_seconds"] = 0
+    (whole,), loss, calls = trained(arena, Noisy(), **settings), Noisy.loss, []
+
+    def interrupted(self, step):
+        if step.progress > 0.7 and not calls:
+            calls.append(self)
+            raise KeyboardInterrupt
+        assert step.progress > 0.6 or not calls
+        return loss(self, step)
+
+    monkeypatch.setattr(Noisy, "loss", interrupted)
+    arena.out = arena.out.parent / "interrupted"
+    with pytest.raises(KeyboardInterrupt):
+        arena.play([Noisy()], **settings)
+    (resumed,) = trained(arena, Noisy(), **settings)
+    for ours, theirs in zip(resumed.tensors["moments"], whole.tensors["moments"], strict=True):
+        torch.testing.assert_close(ours.pop("weights"), theirs.pop("weights"))
+        assert ours == theirs
+
+
+def test_complete_rows_are_shown_while_others_still_train(arena, capsys, monkeypatch):
+    monkeypatch.setattr("arena.engine.interim.PAUSE_SECONDS", 0)
+    choices = {"defenses": ["nopeek", "laplace"], "attacks": ["linear"], "data": arena.data}
+    tournament("smoke", **choices, out=arena.out, serial=True)
+    out, err = capsys.readouterr()
+    early, late = err.split("train nopeek")
+    assert out == "" and "nopeek" not in early
+    for question in ("in use", "in training"):
+        table = early.split(f"So far, with 2 of 3 entries. smoke: leakage {question}\n")[1]
+        assert "Aligned MSE" in table and "laplace" in "".join(table.splitlines()[2:4])
+    assert "3 of 3 entries. smoke: leakage in use" in late
+    tournament("smoke", **choices, out=arena.out, serial=True)
+    assert "So far" not in capsys.readouterr().err
 
 
 def test_named_epochs_are_each_attacked_and_the_first_from_its_start(arena):
@@ -121,11 +197,11 @@ def test_each_question_has_its_own_victims_and_one_training(arena):
         def run(self, view: ActivationView, ctx):
             return view.auxiliary[: len(view.activations)]
 
-    tournament = arena.prepare([], [Mine()], **BOTH)
-    trainings = [s.label for s in tournament.plan.open if s.kind == "train"]
+    run = arena.prepare([], [Mine()], **BOTH)
+    trainings = [s.label for s in run.plan.open if s.kind == "train"]
     assert trainings == ["train none", "train the client alone"]
-    tournament.play(serial=True)
-    splits = tournament.plan.resolved.splits
+    run.play(serial=True)
+    splits = run.plan.resolved.splits
 
     def victims(track):
         return torch.tensor(results(arena.out).reconstructions("none", track=track)["originals"])
@@ -203,7 +279,9 @@ def test_the_price_is_reckoned_by_balanced_accuracy(arena, digits):
     uneven = digits[(digits.labels == 0) | (digits.labels == 1) & (torch.rand(len(digits)) < 0.1)]
     arena.data = {"images": uneven.pixels, "labels": uneven.labels}
     settings = {"classes__private": 2, "data__limit": 550, "data__test": 0.2, "data__source": 0}
-    board = rows(arena.play([Zeros()], accuracy_budget=15, training__epochs=4, **settings))
+    summary = arena.play([Zeros()], accuracy_budget=15, training__epochs=4, **settings, **BOTH)
+    board, (both,) = rows(summary), side_by_side(summary.boards)
+    assert (both.headings[2], both.cells[1][2]) == ("Balanced accuracy ↑", "50.0%")
     assert board["Zeros"]["balanced_accuracy"] == 0.5
     assert board["none"]["accuracy"] - board["Zeros"]["accuracy"] < 0.14
     assert board["Zeros"]["points_lost"] > 30

@@ -77,7 +77,7 @@ class Federation:
         server = nn.ModuleList([model.server, model.neck, model.classifier])
         self.server_optimizer = self._optimizer(server)
         shared = {id(part): part for part in (*server.modules(), *server.parameters())}
-        seats = max(1, round(phase.clients * recipe.participation))
+        seats = recipe.seats(phase.clients)
         copies = [copy.deepcopy((model, hooks), dict(shared)) for _ in range(seats - 1)]
         self.clients = [
             Client(own, own_hooks, self._optimizer(own.client))

@@ -36,6 +36,10 @@ class Recipe:
     precision: Precision = "auto"
     fused: bool = False
 
+    def seats(self, clients: int) -> int:
+        """Return how many of these clients take part in each epoch."""
+        return max(1, round(clients * self.participation))
+
 
 @dataclass(frozen=True)
 class Blueprint:

@@ -42,23 +42,33 @@ class Recording(Server):
     def __init__(self, federation: Federation, epochs: Collection[int]) -> None:
         super().__init__(federation.server.model, federation.server.precision)
         self.client, self.rounds = federation.clients[0], federation.rounds
-        self.total = federation.phase.epochs * self.rounds
+        self.done, self.total = 0, federation.phase.epochs * self.rounds
         self.due = {epoch * self.rounds - 1 for epoch in epochs}
         self.due |= {int(share * self.rounds) for share in EARLY_SHARES if 1 in epochs}
         self.moments: list[Moment] = []
 
     def turn(self, turn: Turn) -> Answer:
-        if turn.client == 0 and (done := round(turn.progress * self.total)) in self.due:
-            weights = self.client.model.client.state_dict(prefix="client.")
-            self.moments.append(
-                Moment(
-                    epoch=done // self.rounds + 1,
-                    ends_epoch=(done + 1) % self.rounds == 0,
-                    weights=snapshot(weights),
-                    private=[capture(vars(part)) for part in self.client.hooks.having("release")],
-                )
-            )
+        if turn.client == 0:
+            self.done = round(turn.progress * self.total)
+            if self.done in self.due:
+                self._keep()
         return super().turn(turn)
+
+    def stopped(self) -> None:
+        """An alarm may end the training long before the next moment that is due."""
+        if self.due and self.done not in self.due:
+            self._keep()
+
+    def _keep(self) -> None:
+        weights = self.client.model.client.state_dict(prefix="client.")
+        self.moments.append(
+            Moment(
+                epoch=self.done // self.rounds + 1,
+                ends_epoch=(self.done + 1) % self.rounds == 0,
+                weights=snapshot(weights),
+                private=[capture(vars(part)) for part in self.client.hooks.having("release")],
+            )
+        )
 
     def state(self) -> Any:
         return self.moments

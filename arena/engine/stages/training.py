@@ -66,6 +66,8 @@ class Train(Stage[TrainingLog, States]):
         federation = self.federation(inputs)
         federation.server = recording = Recording(federation, self.kept_epochs)
         self.play(federation, inputs)
+        if federation.alarm:
+            recording.stopped()
         model, hooks = federation.clients[0].model, federation.clients[0].hooks
         kept = States(final=_state(model, hooks), moments=recording.moments)
         added_loss = ADDED_LOSS in inputs.ctx.curves

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from arena.api.defense import training_parts
+from arena.api.defense import Defense, training_parts
 from arena.api.images import Images
 from arena.api.model import Normalize
 from arena.engine.stages.moments import Moment
@@ -17,7 +17,7 @@ from arena.engine.stages.stage import StageInputs
 from arena.engine.stages.training import Train
 from arena.seeding import stream
 from arena.tracks.training.repeats import Averaged
-from arena.training.deployment import Deployed, batch_size
+from arena.training.deployment import Deployed, Sender, batch_size
 
 MOST_CALIBRATION_IMAGES = 256
 
@@ -53,17 +53,19 @@ def _as_in_training(train: Train, moment: Moment, inputs: StageInputs, data: Ima
     deployed = trained.deploy(data, fresh=False, as_in_training=True, fit=False)
     deployed.model.train()
     own = inputs.splits["auxiliary"][:MOST_CALIBRATION_IMAGES].to(inputs.ctx.device).floats()
-    _steady(deployed.model.client, own[: 4 * batch_size(own)])
+    _steady(deployed.send, own[: 4 * batch_size(own)])
     return deployed
 
 
 @torch.no_grad()
-def _steady(client: nn.Module, images: Tensor) -> None:
-    """Leave the client in training mode, but stop it from changing as it sends.
+def _steady(send: Sender, images: Tensor) -> None:
+    """Leave the client in training mode, but stop it and its defense from changing as they send.
 
     BatchNorm takes the statistics of one large batch. Those that it has stored lag far behind
     early in training, and a server that attacks a whole batch can tell that batch's own.
     """
+    client, counters = send.client, [(part, _numbers(part)) for part in send.parts]
+    client.register_forward_pre_hook(partial(_count_back, counters))
     norms = [one for one in client.modules() if isinstance(one, _BatchNorm) and one.training]
     for layer in client.modules():
         buffers = dict(layer.named_buffers(recurse=False))
@@ -72,9 +74,19 @@ def _steady(client: nn.Module, images: Tensor) -> None:
     for norm in norms:
         norm.momentum = 1.0
     with stream("calibration"):
-        client(images)
+        send(images)  # A learnt message has layers that only its `release` calls.
     for norm in norms:
         norm.eval()
+
+
+def _numbers(part: Defense) -> dict[str, float]:
+    return {name: value for name, value in vars(part).items() if type(value) in (int, float)}
+
+
+def _count_back(counters: Sequence[tuple[Defense, dict[str, float]]], *_: object) -> None:
+    """A defense that counts its batches would otherwise move on to a later part of its schedule."""
+    for part, numbers in counters:
+        vars(part).update(numbers)
 
 
 def _put_back(buffers: dict[str, Tensor], layer: nn.Module, _: object) -> None:

@@ -79,13 +79,21 @@ class Screen(Stage[Worst, None]):
 
 
 def _windows(kept: Sequence[Kept], last: int) -> Iterator[list[int]]:
-    """Yield runs of epochs that end at `last`. The client drifts, so a short one may do better."""
+    """Yield runs of epochs that end at `last`. The client drifts, so a short one may do better.
+
+    Where only some clients take part in an epoch, each image repeats that much more rarely.
+    """
     train, end = kept[last].train, kept[last].moment["epoch"]
-    own = [
-        i for i, one in enumerate(kept[:last]) if one.train is train and one.moment["ends_epoch"]
-    ]
-    for length in sorted({min(window, end) for window in WINDOWS} - {1}):
-        yield [*(index for index in own if kept[index].moment["epoch"] > end - length), last]
+    ends = {
+        one.moment["epoch"]: index
+        for index, one in enumerate(kept[:last])
+        if one.train is train and one.moment["ends_epoch"]
+    }
+    interval = train.phase.clients / train.recipe.seats(train.phase.clients)
+    for length in sorted({min(window, end) for window in WINDOWS}):
+        ago = (round(repeat * interval) for repeat in range(length - 1, 0, -1))
+        if earlier := [ends[end - back] for back in ago if back < length and end - back in ends]:
+            yield [*earlier, last]
 
 
 @torch.no_grad()
