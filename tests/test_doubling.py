@@ -128,6 +128,19 @@ def test_a_result_for_another_board_doubles_until_nothing_is_left_to_gain(arena)
     assert (16 <= row["budget"] < 256, row["expected_gain"] < 0.03) == (True, True)
 
 
+def test_an_entry_that_sends_the_same_messages_meets_the_effort_already_spent(arena):
+    def in_training(defenses, **changes):
+        settings = {"activations__doublings": 4, "activations__epochs": None}
+        settings["activations__rank_by"] = "mse"
+        tournament = arena.prepare(defenses, [Fading()], model=Echo(), **settings)
+        choices = replace(tournament.choices, **changes)
+        return rows(replace(tournament, choices=choices).play(serial=True), "training")
+
+    before = in_training([], has_unknown_rivals=True)["none"]
+    (late,) = (row for name, row in in_training([SOUND]).items() if name != "none")
+    assert (late["budget"], late["mse"]) == (16, before["mse"])
+
+
 def test_a_close_attack_gets_its_chance_and_a_new_one_takes_no_doubling_away(arena):
     twin, slow, quick = Veil(lasting=0.15), Fading(floor=0.1), Fading(effort=64, floor=0.9)
     _, first, *_ = play(arena, [twin], [quick, slow], doublings=3)

@@ -24,7 +24,7 @@ from arena.errors import InputError
 from arena.plugins.entrants import Entrant, with_values
 from arena.plugins.memory import Memory, remembering
 from arena.store.cache import StageCache
-from arena.store.records import Effort, Match, Search
+from arena.store.records import Match, Search
 from arena.tracks.catalogue import GUIDE
 from arena.tracks.track import Track
 
@@ -144,14 +144,14 @@ class Plan:
         self._waiting: dict[str, list[MatchGroup]] = defaultdict(list)
         self._code: Memory = {}
         self._granted: Counter[MatchGroup] = Counter()
-        self._efforts: dict[tuple[Any, ...], dict[tuple[str, int | None], Effort]] = {}
+        self._reached: dict[ResolvedProtocol, Counter[str]] = defaultdict(Counter)
         on_track: dict[tuple[ResolvedProtocol, str], list[Match]] = defaultdict(list)
         for resolved, matches in (recorded or {}).items():
             for match in matches:
                 on_track[resolved, match.track].append(match)
-                if match.effort:
-                    key = resolved, match.track, match.defense, match.seed
-                    self._efforts.setdefault(key, {})[match.attack, match.epoch] = match.effort
+                reached, effort = self._reached[resolved], match.effort
+                for stage in match.attack_stages:
+                    reached[stage] = max(reached[stage], effort.doublings if effort else 0)
         tracks = dict.fromkeys((group.resolved, group.track.name) for group in groups)
         self._rivals = {key: _Rivals(on_record(on_track[key])) for key in tracks}
         for group in groups:
@@ -275,9 +275,7 @@ class Plan:
             read=partial(self._read, searches=searches),
             diverged=self._diverged,
             granted=self._granted[group],
-            efforts=self._efforts.get(
-                (group.resolved, group.track.name, group.defense.version, group.seed), {}
-            ),
+            reached=self._reached[group.resolved],
         )
         try:
             with remembering(self._code):

@@ -111,8 +111,8 @@ class Graph:
     read: Callable[[AnyStage], Any] = lambda stage: None
     diverged: Callable[[AnyStage], bool] = lambda stage: False
     """Whether a stage that failed did so because training diverged."""
-    efforts: Mapping[tuple[str, int | None], Effort] = field(default_factory=dict)
-    """How far earlier runs on this board took each attack, by its version and the epoch."""
+    reached: Mapping[str, int] = field(default_factory=dict)
+    """Earlier runs on this board doubled the attack of each of these stages so often."""
     granted: int = 0
     """In so many rounds, the entry's rank was open and it was granted more effort."""
     awaited: set[str] = field(default_factory=set)

@@ -69,8 +69,8 @@ class ActivationTrack(Track):
                     held_out=_held_out(graph.resolved),
                     gan=graph.public_gan() if view is PriorView else None,
                 )
-                before = graph.efforts.get((attack.version, epoch))
-                doubling.reached = before.doublings if before else 0
+                # Entries that send the very same messages share this stage, and so its effort.
+                doubling.reached = graph.reached.get(doubling.levels[0].attempt.key, 0)
                 played.append((attack, epoch, doubling))
         prospects = double_for_ranks(graph, [one for *_, one in played], ranking, doublings)
         for (attack, epoch, doubling), prospect in zip(played, prospects, strict=True):
