@@ -253,3 +253,13 @@ def test_a_single_seed_needs_no_scipy(monkeypatch):
         monkeypatch.setitem(sys.modules, name, None)
     (shown,) = ranked([match("none"), match("a", mse=0.02)])
     assert [cells[:2] for cells in board_table(shown).cells] == [["1", "a"], ["2", "none"]]
+
+
+def test_the_compute_budget_holds_while_the_undefended_model_lacks_a_seed():
+    def costing(name, client):
+        played = match(name)
+        return replace(played, scores=played.scores | {"client_macs": client, "server_macs": 100})
+
+    played = [costing("none", 10), match("none", seed=1, status="pending"), costing("heavy", 90)]
+    heavy = ranked(played, info(compute_budget=0.5))[0].rows[0]
+    assert (heavy["defense"], heavy["status"]) == ("heavy", "over_budget")

@@ -200,7 +200,7 @@ def _verdict(
         error = math.hypot(*(_price_error(standing, info, count) for count in counts))
         if lost - info.accuracy_budget > error:
             reasons.append(f"it was tuned to fit, but loses {lost:.1f} points on the test images")
-    own, plain, server = standing.cost("client_macs"), *map(control.cost, _ARITHMETIC)
+    own, plain, server = standing.cost("client_macs"), *map(control.any_cost, _ARITHMETIC)
     share = (own - (plain or 0)) / server if own and server else 0
     if info.compute_budget is not None and share > info.compute_budget:
         reasons.append(

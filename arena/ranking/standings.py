@@ -133,6 +133,10 @@ class Standing:
         found = {m.seed: m.scores[name] for m in self.counted if name in m.scores}
         return fmean(found.values()) if found and len(found) == len(self.seeds) else None
 
+    def any_cost(self, name: str) -> float | None:
+        """Return a cost that no seed or attack changes, from any match that has it."""
+        return next((m.scores[name] for m in self.matches if name in m.scores), None)
+
     @cached_property
     def searches(self) -> list[Search]:
         """A tuned defense has one search for each seed."""
