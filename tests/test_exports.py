@@ -98,7 +98,7 @@ def test_what_the_server_throws_away_still_leaks_and_bits_cannot_be_feigned(aren
         arena.prepare([Bytes() + Liar()])
 
 
-def test_python_gives_the_measured_model_and_every_seeds_images(arena):
+def test_python_gives_the_measured_model_and_every_seeds_images(arena, capsys):
     @register("keyed")
     @dataclass
     class Keyed(Defense):
@@ -118,6 +118,7 @@ def test_python_gives_the_measured_model_and_every_seeds_images(arena):
     for label, seed in (("keyed", 1), ("Bytes", 0), ("none", 1)):
         right = found.model(label, seed=seed)(test.floats()).argmax(1) == test.labels
         assert right.double().mean().item() == matches.accuracy[label, seed]
+    assert "secret anew" not in capsys.readouterr().err
     later = results(arena.out)
     for row in board.itertuples():
         images, scores = later.reconstructions(row.defense), later.per_image(row.defense)

@@ -155,8 +155,9 @@ def rebuild(stored: StoredRow, seed: int, plan: Plan | None = None) -> DefendedM
     parts = released_parts(phases[-1].defense)
     sent: Any = unpack(content) if (content := stored.content(match.stages[1])) else {}
     learns = any(overrides(part, "release") and overrides(part, "setup", "fit") for part in parts)
-    if "originals" in sent and not learns:  # Then any images of the right shape will do.
-        data = Images(sent["originals"], sent["labels"])
+    attacked = Images(sent["originals"], sent["labels"]) if "originals" in sent else None
+    if attacked is not None and not learns:  # Then any images of the right shape will do.
+        data = attacked
     else:
         data = (known.splits or reloaded(stored.played))["private"]
     blueprint = Blueprint(known.model, info.protocol["model"]["cut"], seed)
@@ -169,7 +170,7 @@ def rebuild(stored: StoredRow, seed: int, plan: Plan | None = None) -> DefendedM
         count = min(batch_size(data.pixels), info.test_images or len(data))
         victim.send(data[torch.arange(count) % len(data)].floats())
         is_same = "probe" not in sent or could_have_sent(
-            victim.send, sent, data[: len(sent["activations"])].floats()
+            victim.send, sent, (attacked or data)[: len(sent["activations"])].floats()
         )
     if not is_same:
         notice(f"{defense.label} has drawn or learnt its secret anew, so its accuracy may differ")
