@@ -158,6 +158,18 @@ def test_a_submission_is_ranked_without_the_others_and_then_verified(tiny, capsy
 
 
 @pytest.mark.slow
+def test_a_forger_brings_a_watcher_and_plays_as_many_seeds(monkeypatch, without_plots):
+    monkeypatch.setattr("arena.engine.tournament.Publisher", SilentPublisher)
+    protocol = tiny_reference() / "tiny.toml"
+    protocol.write_text(protocol.read_text().replace('"l0", "sdar"', '"fsha"'))
+    play("-d", "topk", "--track", "forged", "--publish")
+    watched, forged = load_reference("tiny", "records").boards
+    assert [entry.label for entry in forged.attacks] == ["fsha", "pcat"]
+    for one, other in zip(watched.undefended_first, forged.undefended_first, strict=True):
+        assert (other.seeds, other.privacy <= one.privacy) == ([0, 1], True)
+    assert len(forged.undefended_first) == 2
+
+
 def test_a_plugin_that_was_swapped_or_fails_gets_no_record(tiny, capsys):
     assert submit(body="raise ValueError('mine')", status=1) is None
     assert "No record is written" in capsys.readouterr().err

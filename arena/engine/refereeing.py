@@ -41,7 +41,7 @@ from arena.store.folder import Files
 from arena.store.output import StoredBoard
 from arena.store.records import UNDEFENDED, Entry, Match, Role, Search
 from arena.store.roster import Roster
-from arena.tracks.catalogue import attacks_by_track
+from arena.tracks.catalogue import TRACKS, attacks_by_track
 
 
 @dataclass
@@ -79,8 +79,12 @@ class Referee:
 
     @cached_property
     def _tracks(self) -> list[str]:
-        """These are the tracks that the protocol plays. Only the first gets all the seeds."""
+        """These are the tracks that the protocol plays."""
         return list(self._by_track(self._protocol.attacks))
+
+    def _seeds(self, track: str) -> int:
+        """Only the first track gets all the seeds, and any on which its matches count too."""
+        return self._protocol.seeds if self._tracks[0] in _with_required([track]) else 1
 
     def defend(self, defenses: Sequence[str], tracks: Sequence[str] = ()) -> Submission:
         """Play each defense against the protocol's attacks."""
@@ -91,7 +95,7 @@ class Referee:
             self.reference.require_free("defense", one.label, one.version, self.by)
         records: list[Record] = []
         for track in self._tracks:
-            if track in tracks or not tracks:
+            if track in _with_required(tracks) or not tracks:
                 records += self._play("defense", track, defenses, self._protocol.attacks)
         control, *others = _joined(records)
         return Submission(self.reference, self._played.info, control, others, self._files)
@@ -166,7 +170,7 @@ class Referee:
         settled: Mapping[tuple[str, int], Search] | None = None,
     ) -> Iterator[Record]:
         """Yield a record with one run for each defense. `role` says whose record it is."""
-        seeds = self._protocol.seeds if track == self._tracks[0] else 1
+        seeds = self._seeds(track)
         plugins, settings = [*sources, *self._plugins], {**self._settings, "seeds": seeds}
         choices = Choices(
             defenses=defenses,
@@ -265,6 +269,11 @@ class Referee:
                 if png := stored_picture(self._played.output.results, match, names):
                     self._files[file] = png
         return name if name in self._files else None
+
+
+def _with_required(names: Sequence[str]) -> set[str]:
+    required = (other for track in TRACKS if track.name in names for other in track.requires)
+    return {*names, *(other.name for other in required)}
 
 
 def _joined(records: Iterable[Record]) -> list[Record]:
