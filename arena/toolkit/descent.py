@@ -26,6 +26,15 @@ def mismatch(encode: Callable[[Tensor], Tensor], sent: Tensor) -> RowLoss:
     return lambda images, rows: mse(encode(images), sent[rows]) / variance
 
 
+def log_rarely(ctx: Context, window: list[Tensor], steps: int, curve: str = "objective") -> bool:
+    """Log means over a fiftieth of the search: single draws are too noisy to judge convergence."""
+    if len(window) < math.ceil(steps / 50):
+        return False
+    ctx.log(curve, torch.stack(window).mean())
+    window.clear()
+    return True
+
+
 def descend(
     start: Tensor,
     loss: RowLoss,
@@ -42,7 +51,8 @@ def descend(
     """
     found = start.clone().requires_grad_()
     optimizer = torch.optim.Adam([found], lr)
-    for step in ctx.repeat(steps, found=found, optimizer=optimizer):
+    window: list[Tensor] = []
+    for step in ctx.repeat(steps, found=found, optimizer=optimizer, window=window):
         optimizer.param_groups[0]["lr"] = lr * (1 - step / steps)
         optimizer.zero_grad()
         total = start.new_zeros(())
@@ -56,6 +66,6 @@ def descend(
             found.detach().copy_(bounds(found.detach()))
         elif bounds:
             found.detach().clamp_(*bounds)
-        if step % math.ceil(steps / 50) == 0:
-            ctx.log(curve, total / len(found))
+        window.append(total / len(found))
+        log_rarely(ctx, window, steps, curve)
     return found.detach()

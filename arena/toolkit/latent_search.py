@@ -11,6 +11,7 @@ from torch import Tensor
 
 from arena.api.context import Context
 from arena.api.views import Prior, Target
+from arena.toolkit.descent import log_rarely
 from arena.training import devices
 from arena.training.deployment import in_batches
 
@@ -117,15 +118,6 @@ class _Descent:
         return torch.cat([self.prior.generate(part) for part in z.split(self.chunk)])
 
 
-def _log_rarely(ctx: Context, window: list[Tensor], steps: int) -> bool:
-    """Log means over a fiftieth of the search: single draws are too noisy to judge convergence."""
-    if len(window) < math.ceil(steps / 50):
-        return False
-    ctx.log("objective", torch.stack(window).mean())
-    window.clear()
-    return True
-
-
 def _set_rate(optimizer: torch.optim.Optimizer, authors: float, step: int, steps: int) -> None:
     """A search shorter than the authors' takes larger steps, and settles in its second half."""
     haste = AUTHORS_STEPS / min(AUTHORS_STEPS, max(steps, SHORT_STEPS))
@@ -146,7 +138,7 @@ def search_points(
         window.append(descent.backward(z))
         optimizer.step()
         z.detach().clamp_(-1, 1)
-        _log_rarely(ctx, window, steps)
+        log_rarely(ctx, window, steps)
     return descent.images(z)
 
 
@@ -183,6 +175,6 @@ def search_distributions(
         length.backward()
         window.append(descent.backward(draw()) + length.detach() / len(mean))
         optimizer.step()
-        if _log_rarely(ctx, window, steps):
+        if log_rarely(ctx, window, steps):
             ctx.log("latent_std", (log_variance / 2).exp().mean())
     return descent.images(draw(owner))
