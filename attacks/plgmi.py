@@ -4,12 +4,13 @@ The public images that the target likes best stand in for each private class. A 
 learns them while a margin loss pulls it towards the target's idea of the class.
 
 Departures: the networks and their budget are those of the arena's other GANs, not ResNets, with
-class-conditional BatchNorm and a spectrally normalised projection critic added. Only the attacked
-classes are learnt. With few classes, each gets more than the paper's 30 images. Logits are rescaled
-to a common spread. The search's rate decays. Mirroring is off unless `flip` is true, since it
-spoils digits.
+class-conditional BatchNorm and a spectrally normalised projection critic added. The generator
+starts as the public one. Only the attacked classes are learnt. With few classes, each gets more
+than the paper's 30 images. Logits are rescaled to a common spread. The search's rate decays.
+Mirroring is off unless `flip` is true, since it spoils digits.
 """
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,7 +22,15 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
 from arena import Attack, ClassView, Context, Preparation, register, require
-from arena.toolkit import Discriminator, Generator, batch_size, calibrated, descend, in_batches
+from arena.toolkit import (
+    Discriminator,
+    Generator,
+    batch_size,
+    calibrated,
+    descend,
+    generator_of,
+    in_batches,
+)
 
 PAPER_TOP = 30
 
@@ -68,7 +77,7 @@ class _ClassAffine(nn.Module):
 class _ConditionalGenerator(nn.Module):
     def __init__(self, view: ClassView) -> None:
         super().__init__()
-        self.plain = Generator(view.public.shape[1:], view.gan_budget.width)
+        self.plain = copy.deepcopy(generator_of(view.prior)).train().requires_grad_()
         self.affines: list[_ClassAffine] = []
         for index, layer in enumerate(self.plain.layers):
             if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
@@ -148,7 +157,7 @@ class ConditionalGan(Preparation):
         return generator.state_dict()
 
 
-@register("plgmi", version=1)
+@register("plgmi", version=2)
 @dataclass
 class PlgMi(Attack):
     """A conditional GAN on pseudo-labelled public images, searched with a margin loss.
