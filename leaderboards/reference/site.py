@@ -64,9 +64,8 @@ def _threats(reference: ReferenceBoard) -> wording.Table | None:
     if reference.info is None or len(reference.boards) < 2:
         return None
     table = threat_table(reference.boards, reference.info.id)
-    absent = [
-        [label, "", *["not played"] * len(reference.boards)] for label in reference.unplayed()
-    ]
+    blanks = ["" if numeric else "not played" for numeric in table.numeric[1:]]
+    absent = [[label, *blanks] for label in reference.unplayed()]
     return replace(table, cells=[*table.cells, *absent])
 
 
