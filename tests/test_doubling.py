@@ -169,6 +169,21 @@ def test_an_interruption_changes_no_decision_and_leaves_the_results_so_far(arena
     assert untimed(rows(play(arena, [SOUND, SLOW])[0]).values()) == expected
 
 
+def test_a_later_run_leaves_a_result_on_the_board_while_it_adds_effort(arena, monkeypatch):
+    def interrupted(self, view, ctx):
+        raise KeyboardInterrupt
+
+    play(arena, [])
+    monkeypatch.setattr(Fading, "run", interrupted)
+    tournament = prepare(arena, [])
+    tournament = replace(tournament, choices=replace(tournament.choices, has_unknown_rivals=True))
+    with pytest.raises(KeyboardInterrupt):
+        tournament.play(serial=True)
+    (info,) = tournament.output.boards.infos()
+    (plain,) = tournament.output.boards.roster(info.id)[0].matches
+    assert (plain.status, plain.effort.budget) == ("done", 2)
+
+
 @pytest.mark.parametrize(("floor", "power"), [(0, 0.3), (0, 1), (1, 0.5), (1, 1), (20, 1)])
 def test_the_extrapolation_follows_a_power_of_the_budget(floor, power):
     errors = [floor + 2 ** (-power * level) for level in range(3 + HORIZON)]

@@ -76,7 +76,7 @@ class Recorder:
     def _record(self, group: MatchGroup, planned: PlannedMatch, announce: bool) -> None:
         match = self._match(group, planned)
         old = self.written.get(match.slot)
-        if old and (old.status, match.status, old.played) == ("done", "pending", match.played):
+        if old and _gets_more_effort(old, match):
             return  # While an attack gets more effort, its result so far stays on the board.
         if old is None or replace(old, played=match.played) != match:
             self.written[match.slot] = match
@@ -143,6 +143,11 @@ class Recorder:
             seconds=sum(stage_result.seconds for stage_result in stage_results if stage_result),
             search=whole.search,
         )
+
+
+def _gets_more_effort(old: Match, new: Match) -> bool:
+    goes_on = new.held_out_privacy is not None and set(old.stages) <= set(new.stages)
+    return goes_on and (old.status, new.status) == ("done", "pending")
 
 
 def _accuracies(price: Price, prefix: str = "") -> dict[str, float]:
