@@ -1,6 +1,6 @@
 """Fake defenses, which change an image in ways that hide nothing from a person.
 
-    arena run quickstart --plugin benchmarks/fakes.py -a refiner -d 'fake(changes=mirror)'
+    arena run digits --plugin benchmarks/fakes.py -a refiner -d 'fake(changes=mirror)'
 
 `changes` joins the names in CHANGES with underscores, as in mirror_shift_light.
 """

@@ -26,7 +26,7 @@ def real(shared_store, monkeypatch):
     monkeypatch.setattr(play_module, "Publisher", SilentPublisher)
 
     def play(defenses, attacks, **settings):
-        tournament = Arena(shared_store, None, "quickstart").prepare(
+        tournament = Arena(shared_store, None, "digits").prepare(
             defenses,
             attacks,
             data__validation=0,

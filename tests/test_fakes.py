@@ -240,7 +240,7 @@ def test_a_fake_scores_like_no_defense_and_far_below_real_noise(shared_store, mo
     monkeypatch.setattr(play_module, "Publisher", SilentPublisher)
     attack, plugins = "refiner(steps=150)", [shutil.copy(FAKES, ".")]
     brief = {"data__validation": 0, "training__epochs": 2, "activations__images": 64}
-    arena = Arena(shared_store, None, "quickstart")
+    arena = Arena(shared_store, None, "digits")
     summary = arena.play([fake, "laplace"], [attack], plugins, accuracy_budget=100, **brief)
     played = {match.defense: match for match in matches_of(summary) if match.attack == attack}
     plain, faked, noisy = (played[name].scores for name in ("none", fake, "laplace"))

@@ -9,7 +9,7 @@ from arena.ranking.boards import boards_of
 from support import AUDITS_ONLY, Arena, SilentPublisher, is_settled, require_weights, rows
 
 DOWNLOADING, RESNET = "kedmi-cifar10-timm", "timm/resnet18.a1_in1k"
-OFFLINE = ("field", "frontier", "grand", "quickstart", "servers", "smoke")
+OFFLINE = ("digits", "field", "frontier", "grand", "quickstart", "servers", "smoke")
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +58,8 @@ def test_presets_run_at_a_tiny_budget(preset, tmp_path):
         "data": {"size": 8},
         "model__width": 0.1,
         "training": {"epochs": 2, "min_steps": 0},
-        "activations": {"images": 4, "epochs": protocol.activations.epochs[:2], "doublings": 0},
+        "activations": {"images": 4, "doublings": 0},
+        "activations__epochs": (protocol.activations.epochs or [])[:2],
         "defaults": budgets,
         "seeds": 1,
     }

@@ -317,7 +317,7 @@ def test_a_server_turns_negatives_back_and_leaves_other_images_alone(digits):
 
 @pytest.mark.slow
 def test_learning_from_the_client_is_what_makes_these_attacks_work(arena):
-    arena.protocol, arena.data = "quickstart", None
+    arena.protocol, arena.data = "digits", None
     short = "decoder_steps=100"
     attacks = [f"fora(steps=100, {short})", f"fora(steps=0, every=9999, {short})"]
     attacks += [f"fsha({short})", f"fsha(push=0, {short})"]
@@ -340,7 +340,7 @@ def test_learning_from_the_client_is_what_makes_these_attacks_work(arena):
     ("detector", "push"), [("splitguard", 5), ("scrutinizer", 5), ("splitout", 5000)]
 )
 def test_a_detector_catches_fsha_and_spares_honest_servers(arena, detector, push):
-    arena.protocol, arena.data = "quickstart", None
+    arena.protocol, arena.data = "digits", None
     attack = f"fsha(push={push}, steps=20, decoder_steps=1)"
     row = rows(arena.play([detector], [attack], **DIGITS), "forged")[detector]
     assert row["caught"] == 1

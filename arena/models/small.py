@@ -36,3 +36,19 @@ class Strided(Scalable):
             channels = width
         blocks[-1].append(nn.AdaptiveAvgPool2d(2))
         return blocks
+
+
+@register("shallow", version=1)
+@dataclass
+class Shallow(Scalable):
+    """Up to cut 2 it is one narrow convolution and its pooling, so even digits need the server."""
+
+    def blocks(self, channels: int) -> Sequence[nn.Module]:
+        first, second, third = map(self.scaled, (4 * channels, 32, 64))
+        return [
+            conv_bn(channels, first).append(nn.ReLU()),
+            halve(),
+            conv_bn(first, second, stride=2).append(nn.ReLU()),
+            conv_bn(second, third, stride=2).append(nn.ReLU()),
+            conv_bn(third, third).extend([nn.ReLU(), nn.AdaptiveAvgPool2d(2)]),
+        ]
