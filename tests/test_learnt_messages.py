@@ -80,6 +80,32 @@ def make_mixer(self, *_):
     self.mixer = nn.Conv2d(8, 8, 1)
 
 
+class Holder:
+    def __init__(self, owner):
+        self.gain, self.owner, self.itself = nn.Parameter(torch.ones(8, 1, 1)), owner, self
+
+
+def make_holder(self, *_):
+    self.holder = Holder(self)
+
+
+def scaled_by_holder(self, z, x):
+    return z * self.holder.gain
+
+
+def test_weights_in_a_plain_object_train_too(digits):
+    training = federation(digits.sample(64), defense(build=make_holder, release=scaled_by_holder))
+    list(training.epochs())
+    first, second = (client.hooks.parts[0].holder.gain for client in training.clients)
+    assert (first != 1).all() and torch.equal(first, second)
+
+
+def test_a_learnt_server_restore_is_refused_without_a_release(arena):
+    hers = defense(build=make_mixer, server_restore=lambda self, sent: self.mixer(sent))
+    with pytest.raises(InputError, match=r"server_restore\(\) never runs without a release"):
+        arena.prepare([Laplace() + hers])
+
+
 def test_weights_from_build_train_and_are_averaged_and_those_from_setup_stay_private(digits):
     def build(self, model, ctx):
         make_gain(self)
@@ -204,6 +230,7 @@ BROKEN = {
         defense(setup=make_gain, release=scaled),
         defense(__post_init__=make_gain, release=scaled),
     ],
+    "self.holder.gain is private state": [defense(setup=make_holder, release=scaled_by_holder)],
     r"add_loss\(\) has no gradient": [
         defense(release=lambda s, z, x: add_loss(z.detach().mean()) or z)
     ],

@@ -1,11 +1,15 @@
 """The weights that a defense keeps on itself, and how those made in `build` join the client."""
 
+import sys
 from collections.abc import Collection, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
 
 from arena.api.defense import Defense
+
+_LIBRARIES = {"arena", "torch", *sys.stdlib_module_names}
 
 
 class OwnWeights(nn.Module):
@@ -27,16 +31,29 @@ class OwnWeights(nn.Module):
 
 
 def held_by(part: Defense) -> dict[str, Any]:
-    """Return the objects on `self`, also those in lists and dicts, by the names in its code."""
+    """Return the objects on `self`, also those inside containers, by the names in its code."""
+    opened = {id(part)}
 
     def walk(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, dict | list | tuple):
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 yield from walk(f"{name}[{key!r}]", item)
+        elif _is_plain_object(value) and id(value) not in opened:
+            opened.add(id(value))
+            for key, item in vars(value).items():
+                yield from walk(f"{name}.{key}", item)
         else:
             yield name, value
 
     return dict(pair for name, value in vars(part).items() for pair in walk(name, value))
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Tell whether this is a user's own holder of things, which torch does not look into."""
+    if isinstance(value, Tensor | type) or hasattr(value, "state_dict"):
+        return False
+    is_hers = type(value).__module__.partition(".")[0] not in _LIBRARIES
+    return hasattr(value, "__dict__") and (is_hers or isinstance(value, SimpleNamespace))
 
 
 def weights_of(value: Any) -> list[Tensor]:

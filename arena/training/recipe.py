@@ -97,6 +97,11 @@ def plan_phases(defense: Defense, epochs: int, clients: int, lr: float) -> list[
         )
     ]
     for part in parts(defense):
+        require(
+            overrides(part, "release") or not overrides(part, "server_restore"),
+            f"{location(part.server_restore)}: server_restore() never runs without a release() in "
+            "the same defense. Add one, even if it only returns z",
+        )
         phases = copy.deepcopy(part).plan(phases)
         require(
             bool(phases) and phases[-1].data == "private",
