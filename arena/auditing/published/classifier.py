@@ -1,7 +1,6 @@
 """The user's whole model as the class attacks meet it, and which output stands for each class."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +18,7 @@ from arena.auditing.model.utility import Clues
 from arena.engine.stages.stage import NoValues, StageInputs
 from arena.errors import require
 from arena.hashing import digest
+from arena.models.features import features_and_scores
 from arena.seeding import stream
 from arena.tracks.classes.attack_stages import Given
 from arena.training.deployment import in_batches
@@ -56,17 +56,13 @@ class Classifier:
         if list(x.shape[2:]) != size:
             x = F.interpolate(x, size, mode="bilinear")
         # A single image is doubled, since a model's squeeze() would drop a batch axis of one.
-        x, read = x.expand(max(2, count), channels, -1, -1), list[Any]()
-        with ExitStack() as hooks:
-            for layer in subject.layers.values():
-                if isinstance(layer, nn.Linear):
-                    hooks.enter_context(
-                        layer.register_forward_pre_hook(lambda _, z: read.extend(z))
-                    )
-            scores = as_floats(subject.by_image(subject.run(x))[self.output]).reshape(len(x), -1)
-        # The features are what the last linear layer reads, if there is one.
-        features = read[-1].flatten(1) if read and len(read[-1]) == len(x) else scores
+        x = x.expand(max(2, count), channels, -1, -1)
+        features, scores = features_and_scores(self._scores, subject.layers.values(), x)
         return features[:count], scores[:count]
+
+    def _scores(self, x: Tensor) -> Tensor:
+        outputs = self.subject.by_image(self.subject.run(x))
+        return as_floats(outputs[self.output]).reshape(len(x), -1)
 
     def as_logits(self, scores: Tensor) -> Tensor:
         """A single score stands for the second of two classes."""

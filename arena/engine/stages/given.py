@@ -14,6 +14,7 @@ from arena.api.model import Model, SplitModel
 from arena.engine.stages.stage import StageInputs
 from arena.engine.stages.training import ModelState, States, Train, TrainingLog
 from arena.models.copying import private_copy
+from arena.models.features import features_and_scores
 from arena.plugins.trained import TrainedModel
 from arena.seeding import stream
 from arena.state import snapshot
@@ -53,19 +54,8 @@ class _Halves(Model):
 
 class _GivenModel(SplitModel):
     def finish(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """The features are what the server's last linear layer reads, or else the logits."""
-        read: list[Tensor] = []
-        hooks = [
-            layer.register_forward_pre_hook(lambda _, given: read.extend(given[:1]))
-            for layer in self.server.modules()
-            if isinstance(layer, nn.Linear)
-        ]
-        try:
-            logits = super().finish(z)[1]
-        finally:
-            for hook in hooks:
-                hook.remove()
-        return (read[-1] if read and read[-1].shape[:-1] == z.shape[:1] else logits), logits
+        classify = nn.Sequential(self.server, self.neck, self.classifier)
+        return features_and_scores(classify, self.server.modules(), z)
 
 
 @dataclass(frozen=True)
