@@ -59,7 +59,7 @@ def test_an_edit_makes_her_other_rows_stale_until_their_command_is_run(run, caps
     run(*start, "-d", "hers(strength=0.5)", "-d", "hers", "--set", "defaults.hers.strength=2")
     write_plugin("hers.py", NOISE)
     board = run(*start, "-d", "hers(strength=3)")
-    assert "Stale, since their code has changed: " in capsys.readouterr().err
+    assert "Stale, since their code or weights have changed: " in capsys.readouterr().err
     old = ["hers", "hers(strength=0.5)"]
     assert set(board.index[board.status == "stale"]) == set(old)
     assert board.loc[old, ["rank", "mse"]].isna().all(axis=None)

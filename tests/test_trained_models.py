@@ -97,6 +97,7 @@ def test_retraining_replaces_the_row_that_is_played_and_makes_its_sums_stale(are
     assert after.keys() == before.keys()
     assert after[label]["rank"] and after[label]["mse"] > before[label]["mse"]
     assert after[f"{label}+topk"]["status"] == "stale"
+    assert "its weights or code have changed" in after[f"{label}+topk"]["reason"]
 
 
 def test_modules_from_python_stay_as_they_are_and_give_attackers_no_weights(arena, hers):
@@ -176,6 +177,7 @@ UNFIT = {
     "no gradient passes the server": lambda c, s: (c, then(s, lambda y: y.detach())),
     "more than the client's message": sharing,
     r"\(client, server\), two nn.Modules, and not Client, int": lambda c, s: (c, 3),
+    "two nn.Modules, and not Sequential$": nn.Sequential,
 }
 
 

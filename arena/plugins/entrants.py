@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from torch import nn
 
 from arena.api.attack import Attack
 from arena.api.defense import Defense, Sum, parts
@@ -127,7 +128,7 @@ def resolve(
 
 def _members(kind: type, item: Any, defaults: Defaults) -> Iterator[list[_Member]]:
     what = registry.KINDS[kind]
-    if kind is Defense and isinstance(item, tuple):
+    if kind is Defense and isinstance(item, tuple | nn.Module) and not isinstance(item, Defense):
         item = TrainedModel(item)
     if not isinstance(item, str):
         require(isinstance(item, kind), f"{item!r} is neither a SPEC nor a {what} instance")

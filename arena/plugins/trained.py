@@ -94,7 +94,7 @@ def _outline(halves: nn.Module, describe: Describer) -> Any:
         own = {key: value for key, value in vars(layer).items() if key not in _OF_EVERY_LAYER}
         kind: Any = type(layer)
         if kind.__module__.startswith("torch."):  # A traced layer keeps its whole graph in itself.
-            kind = kind.__name__, getattr(layer, "__dict__", {}).get("_code")
+            kind = kind.__name__, vars(layer).get("_code")
             own = {key: value for key, value in own.items() if _is_setting(key, value)}
         hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
         layers.append([name, describe([kind, own, hooks], frozenset({id(layer), id(halves)}))])

@@ -214,7 +214,8 @@ def _problem(standing: Standing, budget: float) -> tuple[str, str | None]:
     """Return a status and the reason why the entry has no rank. The reason is None if it has."""
     label = standing.roster.label
     if standing.is_stale:
-        return "stale", "its code has changed since it played"
+        changed = "weights or code have" if standing.entry.trained_elsewhere else "code has"
+        return "stale", f"its {changed} changed since it played"
     if any(match.search and match.search.budget != budget for match in standing.counted):
         return "stale", "it was tuned for another accuracy budget"
     for match in sorted(standing.counted, key=lambda match: (label(match.attack), match.slot)):

@@ -119,4 +119,4 @@ def _news(before: Roster, after: Roster) -> Iterator[str]:
             )
     current = [entry for entry in listed if before.state(entry.version) == "current"]
     if stale := [entry.label for entry in current if after.state(entry.version) == "stale"]:
-        yield f"Stale, since their code has changed: {examples(stale)}"
+        yield f"Stale, since their code or weights have changed: {examples(stale)}"
