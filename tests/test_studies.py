@@ -208,14 +208,14 @@ def test_few_images_get_more_epochs_unless_she_has_chosen_them(arena):
     def epochs(**settings):
         return arena.prepare(**settings).plan.resolved.protocol.training.epochs
 
-    arena.protocol = "quickstart"  # 200 private images make 8 steps to an epoch.
+    arena.protocol = "digits"  # 200 private images make 8 steps to an epoch.
     assert (epochs(), epochs(training__epochs=3)) == (48, 3)
     assert epochs(training__min_steps=80, training__epochs=3) == 10
     Path("hers.toml").write_text('extends = "quickstart"\n[training]\nepochs = 2')
     arena.protocol = "hers.toml"
     assert epochs() == 2
     arena.protocol, arena.data = "quickstart", None
-    assert epochs() == 6
+    assert epochs() == 7
 
 
 @pytest.mark.parametrize(
