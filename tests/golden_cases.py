@@ -268,18 +268,25 @@ def tracks():
     """The engine, the public GAN and most of the toolkit, under plugins of the tests' own."""
     attacks = [toys.Descent(), toys.Sampler(), toys.Cloner(), toys.Searcher(), toys.Searcher(True)]
     attacks += [toys.Asker(), toys.Imitator(2, 2, 2), toys.Hijacker()]
-    others = ("seconds", *registry.built_in(Score))
+    others = ("recovered", *registry.built_in(Score))
     found = {}
-    with played([toys.Keyed()], attacks, activations__doublings=1) as (groups, matches, inputs):
+    settings = {"activations__doublings": 1, "activations__epochs": None}
+    with played([toys.Keyed()], attacks, **settings) as (groups, _, inputs):
         for match_group, planned_group in groups.items():
             defense, figures = (
                 match_group.defense.label,
                 found.setdefault(match_group.track.name, {}),
             )
-            figures |= prefixed(defense, released(inputs, planned_group))
+            price, alone = map(inputs.values, (planned_group.release, planned_group.client_alone))
+            costs = {name: cost for name, cost in price.costs.items() if "seconds" not in name}
+            figures |= prefixed(
+                defense, released(inputs, planned_group) | numbers(vars(price) | costs)
+            )
+            figures |= prefixed("the client alone", ends(alone.curves))
             for planned_match in planned_group.planned_matches:
                 attack = planned_match.attack.label
-                own = answered(inputs, planned_match) | numbers(matches[defense, attack].scores)
+                scores = inputs.values(planned_match.stage).scores
+                own = answered(inputs, planned_match) | numbers(scores)
                 own = {name: v for name, v in own.items() if not any(w in name for w in others)}
                 figures |= prefixed(f"{attack} against {defense}", own)
     for name, figures in found.items():

@@ -11,6 +11,8 @@ from arena.training.augment import augment
 from arena.training.deployment import Sender, in_batches
 
 MATCHING_PASSES = 2
+MOST_VALUES = 2**27
+"""Large messages are matched among fewer images, which only helps the attacker."""
 
 
 class _Mean(nn.Module):
@@ -55,6 +57,8 @@ def received(send: Sender, crowd: Images, count: int) -> Tensor:
     if isinstance(send, Averaged):
         for label in crowd.labels[:count].unique():
             members = (crowd.labels == label).nonzero()[:, 0]
+            room = MOST_VALUES // (held[0].numel() * len(send.mean.senders))
+            members = members[: max(room, int((members < count).sum()))]
             images, wanted = crowd[members].floats(), members < count
             means = matched_means([in_batches(one, images) for one in send.mean.each()])
             held[members[wanted]] = means[wanted]
