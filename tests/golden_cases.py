@@ -268,7 +268,8 @@ def tracks():
     """The engine, the public GAN and most of the toolkit, under plugins of the tests' own."""
     attacks = [toys.Descent(), toys.Sampler(), toys.Cloner(), toys.Searcher(), toys.Searcher(True)]
     attacks += [toys.Asker(), toys.Imitator(2, 2, 2), toys.Hijacker()]
-    others = ("recovered", *registry.built_in(Score))
+    # Rounding can swap two places in a line-up of such vague images, so `scoring` covers that.
+    others = ("recovered", "recognition", *registry.built_in(Score))
     found = {}
     settings = {"activations__doublings": 1, "activations__epochs": None}
     with played([toys.Keyed()], attacks, **settings) as (groups, _, inputs):
