@@ -1,7 +1,7 @@
 import json
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -177,6 +177,23 @@ def test_any_form_or_order_of_scores_gives_the_same_logits(
     gaps = [(z - z[:, :1])[:, :classes] for z in (logits, plain)]
     torch.testing.assert_close(*gaps, atol=1e-3, rtol=1e-3)
     assert features.shape == (1, 32)
+
+
+def test_two_classes_told_apart_by_luck_are_not_known(ours):
+    some = ours[ours.labels < 2]
+    pixels = torch.zeros_like(some.pixels)
+    pixels[(some.labels == 1) & (torch.arange(len(some)) % 8 < 5)] = 255
+    some = replace(some, pixels=pixels)
+    model = Then(nn.Flatten(), lambda x: 4 * x[:, :1] - 2)
+    classifier, _ = classifier_of(Subject(model, lambda x: x, some[:3].floats()), some, range(2), 2)
+    assert 0.77 < classifier.accuracy < 0.87 and not classifier.knows_classes
+
+
+def test_a_cut_and_the_weights_agree_on_the_order_of_the_classes(audited, trained):
+    rolled = Then(trained, lambda z: z.roll(2, 1))
+    (cut, whole), _ = audited(rolled, "linear", Oracle(), cuts=["output", "weights"])
+    assert min(cut["accuracy"], whole["accuracy"]) > 0.8
+    assert all("which output is which class" in str(row["notes"]) for row in (cut, whole))
 
 
 def test_small_grey_pictures_feed_a_large_colour_model(trained, ours):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from arena.api.images import Images
+from arena.auditing.model.class_order import answer_shares, told_note, told_outputs
 from arena.auditing.model.cuts import Cut
 from arena.auditing.model.probing import probed
 from arena.data.collection import UNLABELLED, Collection
@@ -16,7 +17,7 @@ from arena.data.splits import Splits
 from arena.notices import examples
 from arena.training.deployment import in_batches
 
-_CHOOSING_IMAGES, _MOST_TESTED = 128, 512
+_CHOOSING_IMAGES, _FEWEST_TO_TELL, _MOST_TESTED = 128, 8, 512
 
 
 def known_classes(read: Collection) -> list[int]:
@@ -54,6 +55,14 @@ def with_answers(cut: Cut, splits: list[Splits], read: Collection) -> tuple[Cut,
             f"Accuracy takes the classes in {kind}: {examples([names[i] for i in order])}. "
             "The other order fits the model's outputs no better"
         )
+    some = answered(splits[0]["auxiliary"][:_CHOOSING_IMAGES], order)
+    if len(some) >= _FEWEST_TO_TELL * len(known):
+        answers = scores(some.floats()).argmax(1)
+        listed = range(len(known))
+        shares = answer_shares([answers[some.labels == label] for label in listed], len(known))
+        if told := told_outputs(shares, listed):
+            order = [label for _, label in sorted(zip(told, order, strict=True))]
+            notes = [*cut.notes, told_note([names[label] for label in order], listed)]
     if tested := _test_part(read, cut.probe.shape[1]):
         notes.append(f"Accuracy is measured on {len(tested):,} images of the test part")
     return replace(cut, notes=notes), [

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from arena.api.images import Images
 from arena.api.model import SplitModel
 from arena.api.views import Target
+from arena.auditing.model.class_order import answer_shares, balanced_accuracy, halfway, told_outputs
 from arena.auditing.model.outputs import as_floats
 from arena.auditing.model.probing import probed
 from arena.auditing.model.subject import Subject
@@ -24,6 +25,8 @@ from arena.tracks.classes.attack_stages import Given
 from arena.training.deployment import in_batches
 
 TRIED_IMAGES, FEWEST_TRIED = 128, 8
+ENOUGH_FOR_TWO = 0.9
+"""Random weights often tell two classes apart three times in four, but seldom nine in ten."""
 
 
 class _Whole(SplitModel):
@@ -102,34 +105,25 @@ def classifier_of(
     logits = list(map(plain.as_logits, scores))
     width = logits[0].shape[1]
     require(width >= len(listed), f"The images have {known:,} classes, and the model {width:,}")
-    shares = torch.stack([own.argmax(1).bincount(minlength=width) / len(own) for own in logits])
-
-    def accuracy(outputs: Sequence[int]) -> float:
-        return shares[range(len(outputs)), list(outputs)].mean().item()
-
-    from scipy.optimize import linear_sum_assignment
-
-    matched = linear_sum_assignment(shares.cpu().numpy(), maximize=True)[1].tolist()
-    enough = (1 + 1 / len(listed)) / 2  # This is halfway from a guess to no error.
-    is_listed = width == known and (
-        accuracy(matched) < enough or accuracy(listed) >= accuracy(matched) - 0.1
-    )
-    outputs = listed if is_listed else matched
+    shares = answer_shares([own.argmax(1) for own in logits], width)
+    told = told_outputs(shares, listed if width == known else None)
     require(
-        is_listed or accuracy(matched) >= enough,
+        width == known or told is not None,
         f"The model has {width:,} outputs and the images {known:,} classes, and its answers do not "
         "tell which output is which class. Check --weights and --preprocess, and give images of "
         "classes that it was trained on",
     )
+    outputs = told or listed
+    accuracy = balanced_accuracy(shares, outputs)
     with torch.enable_grad(), stream("audit probe"):
         has_gradient = plain.logits(owns[0][:2].requires_grad_()).requires_grad
     return replace(
         plain,
         order=list(dict.fromkeys([*outputs, *range(width)])),
-        accuracy=accuracy(outputs),
-        knows_classes=accuracy(outputs) >= enough,
+        accuracy=accuracy,
+        knows_classes=accuracy >= (ENOUGH_FOR_TWO if len(listed) == 2 else halfway(len(listed))),
         has_gradient=has_gradient,
-    ), not is_listed
+    ), told is not None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -14,6 +14,7 @@ from arena.api.defense import Defense
 from arena.auditing.grades.grading import CONTROL
 from arena.auditing.grades.severity import Grade
 from arena.auditing.images.accuracy import known_classes
+from arena.auditing.model.class_order import told_note
 from arena.auditing.model.subject import Subject
 from arena.auditing.planning.groups import resources_of
 from arena.auditing.published.classifier import Classifier, Publish, classifier_of
@@ -33,7 +34,6 @@ from arena.engine.stages.release import Release
 from arena.engine.stages.training import Train
 from arena.errors import require
 from arena.models.small import Small
-from arena.notices import examples
 from arena.plugins import registry
 from arena.plugins.entrants import Entrant, resolve
 from arena.store.records import UNDEFENDED
@@ -135,10 +135,7 @@ def resolved_weights(
     splits, names = _splits(private, public, cache), private.class_names
     listed = list(map(known.index, names))
     classifier, was_matched = classifier_of(subject, splits["private"], listed, len(known))
-    pairs = [f"{name} is {output}" for name, output in zip(names, classifier.order, strict=False)]
-    notes = [
-        f"The model's answers tell which output is which class: {examples(pairs)}"
-    ] * was_matched
+    notes = [told_note(names, classifier.order)] * was_matched
     if len(names) < len(known):
         notes.append(f"The {len(names):,} largest of the {len(known):,} classes are attacked")
     batches = math.ceil(len(splits["private"]) / _protocol({}).training.batch_size)
