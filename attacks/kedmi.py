@@ -79,7 +79,7 @@ class InversionGan(Preparation):
     calibrate: bool
 
     def run(self, view: ClassView, ctx: Context) -> Any:
-        budget, redrawing = view.gan_budget, Redrawing(view.public)
+        budget, redrawing = view.gan_budget, Redrawing(view.public, generator_of(view.prior))
         targets = calibrated(view.targets, view.public) if self.calibrate else view.targets
         real = redrawing.images(max(len(view.public), min(FEWEST_LABELLED, 8 * len(view.public))))
         with torch.no_grad():
@@ -113,7 +113,7 @@ class InversionGan(Preparation):
         return [net.state_dict() for net in nets]
 
 
-@register("kedmi", version=2)
+@register("kedmi", version=3)
 @dataclass
 class KedMi(Attack):
     """The inversion-specific GAN and distributional recovery; the switches give the ablation.

@@ -86,6 +86,9 @@ def test_a_briefly_trained_prior_draws_varied_images_without_grain():
     along = (smooth.encode(drawn) * smooth.deviations).var(0).sum()
     assert along > 0.7 * drawn.var(0).sum()
     assert along > 0.2 * public.var(0).sum()
+    # KED-MI goes on training this generator, and must give each image a latent that redraws it.
+    latents = toolkit.Redrawing(public, prior.generate).components.encode(public)
+    assert F.mse_loss(prior.generate(latents), public) < 0.5 * public.var(0).mean()
 
 
 @pytest.mark.parametrize("shape", [(1, 12, 12), (3, 40, 24)])

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 from arena.api.context import Context
 from arena.api.views import GanBudget, Prior
-from arena.toolkit.variation import is_symmetric, pick, principal_components, wobble
+from arena.toolkit.variation import Components, is_symmetric, pick, principal_components, wobble
 
 LATENT_SIZE = 100
-WOBBLE = 0.03
+WOBBLE, INVERTED_SAMPLES = 0.03, 2000
 # Redrawing alone takes two steps for each of the budget's, up to this many.
 MAX_REDRAWING_STEPS, REDRAWING_LR, REDRAWING_WEIGHT = 5000, 0.01, 30.0
 
@@ -77,12 +77,29 @@ def generator_of(prior: Prior) -> Generator:
     return prior.generate
 
 
+@torch.no_grad()
+def _linear_inverse(generator: Generator, public: Tensor) -> Components:
+    """Fit the drawings as a linear function of the latents, and invert that function."""
+    z = torch.randn(INVERTED_SAMPLES, LATENT_SIZE, device=public.device)
+    drawn = torch.cat([generator(part) for part in z.split(64)])
+    slopes = torch.linalg.solve(z.T @ z, z.T @ (drawn - drawn.mean(0)).flatten(1))
+    gram = slopes @ slopes.T
+    gram.diagonal().add_(1e-3 * gram.diagonal().mean() + 1e-12)
+    inverse, known = torch.linalg.solve(gram, slopes), public[:INVERTED_SAMPLES]
+    deviations = (known.flatten(1) @ inverse.T).std(0, correction=0).clamp_min(1e-3)
+    return Components(known.mean(0), inverse.reshape(-1, *public.shape[1:]), deviations)
+
+
 class Redrawing:
     """It gives each public image a latent, so that a generator can learn from pairs of the two."""
 
-    def __init__(self, public: Tensor) -> None:
+    def __init__(self, public: Tensor, trained: Generator | None = None) -> None:
+        """A `trained` generator keeps its latents' meaning, which new components would not have."""
         self.public, self.mirror = public, is_symmetric(public)
-        self.components = principal_components(public, LATENT_SIZE, WOBBLE, self.mirror)
+        if trained is None:
+            self.components = principal_components(public, LATENT_SIZE, WOBBLE, self.mirror)
+        else:
+            self.components = _linear_inverse(trained, public)
 
     def images(self, count: int) -> Tensor:
         return wobble(pick(self.public, count), WOBBLE, self.mirror)

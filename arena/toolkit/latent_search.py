@@ -31,10 +31,10 @@ MEMORY_SHARE = 0.25
 class _Rescaled(Target):
     def __init__(self, target: Target, scale: float) -> None:
         super().__init__(target.send, target.model, target.classes)
-        self.scale = scale
+        self.scale, self.unscaled = scale, target.features_and_logits
 
     def features_and_logits(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        features, logits = super().features_and_logits(x)
+        features, logits = self.unscaled(x)
         return features, (logits - logits.mean(1, keepdim=True)) * self.scale
 
 

@@ -35,7 +35,7 @@ def pick(images: Tensor, count: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Components:
-    """`axes` holds one image of unit length for each of the falling `deviations`."""
+    """`axes` holds images, and `deviations` says how far the data spreads along each."""
 
     mean: Tensor
     axes: Tensor
