@@ -1,10 +1,14 @@
+import copy
+import hashlib
 import os
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from arena.data import arrays, dealing
 from arena.data.collection import Geometry
 from arena.data.reading import Reader
 from arena.engine import tournament as play_module
@@ -33,6 +37,32 @@ settings.load_profile("arena")
 def float32_everywhere():
     """`auto` means float32 in tests, so that no figure depends on the processor."""
     with mock.patch("arena.training.precision.has_bfloat16", lambda device: False):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def images_are_prepared_once():
+    """Hundreds of tests scale and group the same images, which depends on nothing but them."""
+
+    def remembering(function):
+        known = {}
+
+        def call(images, *settings):
+            content = hashlib.blake2b(repr(settings[1:]).encode())
+            for array in map(np.asarray, [*images, settings[0]]):
+                content.update(f"{array.shape}{array.dtype}".encode() + array.tobytes())
+            if (key := content.digest()) not in known:
+                known[key] = function(images, *settings)
+            return copy.deepcopy(known[key])
+
+        return call
+
+    with (
+        mock.patch.object(arrays, "fit_all", remembering(arrays.fit_all)),
+        mock.patch.object(
+            dealing, "near_duplicate_groups", remembering(dealing.near_duplicate_groups)
+        ),
+    ):
         yield
 
 

@@ -280,7 +280,7 @@ class Lift(Defense):
 
 
 def lifted(digits, hows, out):
-    images, defenses = digits.sample(64).pixels, [Lift(how) for how in hows]
+    images, defenses = digits.sample(72).pixels, [Lift(how) for how in hows]
     model, attacks = chain(cut=nn.Identity()), [Helped(), HelpedLinkage()]
     return audit(model, "cut", images, defenses=defenses, attacks=attacks, victims=4, out=out)
 
@@ -420,7 +420,7 @@ def test_a_doubt_about_the_cut_is_a_doubt_of_its_rows(digits, shared_out, monkey
         return replace(cut_at(*arguments), doubts=("its order is unknown",))
 
     monkeypatch.setattr("arena.auditing.run.cut_at", doubted)
-    row = audit(deaf(), "cut", digits.sample(64).pixels, out=shared_out, **QUICK).iloc[0]
+    row = audit(deaf(), "cut", digits.sample(72).pixels, out=shared_out, **QUICK).iloc[0]
     assert (row.severity, row.doubts) == ("inconclusive", ["its order is unknown"])
 
 
@@ -474,7 +474,7 @@ def test_a_users_plugin_may_have_the_name_and_is_checked(digits):
 
     with pytest.raises(AssertionError, match="expected a tensor of shape"):
         check(Hers)
-    assert audit(Net(), "conv", digits.sample(64).pixels, **QUICK).linkage_found[0]
+    assert audit(Net(), "conv", digits.sample(72).pixels, **QUICK).linkage_found[0]
 
 
 @pytest.mark.slow

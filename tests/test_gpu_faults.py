@@ -46,13 +46,13 @@ class OutOfRange(Defense):
 
 
 def test_a_broken_gpu_ends_a_serial_run_and_blames_one_stage(arena, gpu, capsys):
-    tournament = arena.prepare([OutOfRange()])
+    tournament = arena.prepare([OutOfRange(), "ressfl"])
     with gpu:
         tournament.play(serial=True)
     errors = {tournament.plan.stages[k].label: e for k, e in tournament.plan.errors.items()}
     assert errors["train none"] is None and "Running on Simulated\n" in capsys.readouterr().err
     assert errors["train OutOfRange"].endswith("CUDA error: device-side assert triggered")
-    assert errors["release none"].startswith("Not run, since “train OutOfRange” left")
+    assert errors["release ressfl"].startswith("Not run, since “train OutOfRange” left")
 
 
 @pytest.mark.parametrize(("lasting", "epochs"), [(False, [0, 1, 1]), (True, [0, 1, 1, 1])])

@@ -56,9 +56,9 @@ def test_every_number_of_a_built_in_is_bounded_or_known_to_end():
                         accepted.add(field.name)
                     except InputError as error:
                         assert field.name in str(error)
-    # Queries are spent in batches, and the images that there are bound `pairs` and `images`.
+    # Queries are spent in batches, and the images that there are bound the other four.
     no_loop = {"checks", "top", "window", "every", "period", "start", "targets"}
-    assert accepted == no_loop | {"queries", "pairs", "images"}
+    assert accepted == no_loop | {"queries", "pairs", "images", "inverter_batch", "channels"}
 
 
 @dataclasses.dataclass

@@ -72,7 +72,7 @@ def test_specs_are_never_evaluated():
         (["--set", "training.augment=['blur']"], ["'crop', 'flip' or 'rotate'"]),
         (["--set", "training.clients=4000"], ["too few for 4000 clients"]),
         (["--set", "data.auxiliary=9000"], ["too few to set aside"]),
-        (["--set", "model.cut=9"], ["cut of small", "1, 2, 3"]),
+        (["--set", "model.cut=9"], ["cut of shallow", "1, 2, 3"]),
         (["--set", "model.name=vgg"], ["vgg11"]),
         (["--set", "model.widht=2"], ["Did you mean 'width'"]),
         (["--set", "defaults.l0.step=2"], ["Did you mean 'steps'"]),

@@ -172,11 +172,11 @@ def test_an_export_finds_the_roles_that_were_played_or_says_why_not(earlier):
     info = SimpleNamespace(
         protocol=protocol.model_dump(), folder=".", fingerprint=played.fingerprint
     )
-    stored = Mock(**{"played.info": info, "played.output.cache": None})
-    assert rebuilding._reloaded(stored).fingerprint == played.fingerprint
+    stored = Mock(**{"info": info, "output.cache": None})
+    assert rebuilding.reloaded(stored).fingerprint == played.fingerprint
     np.savez("set", images=NOISE[1:], labels=KINDS[1:])
     with pytest.raises(InputError, match="no longer divide into the same roles"):
-        rebuilding._reloaded(stored)
+        rebuilding.reloaded(stored)
 
 
 @pytest.mark.parametrize("role", ["public", "source"])

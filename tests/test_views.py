@@ -124,5 +124,5 @@ def test_a_label_only_attack_cannot_get_weights_through_a_preparation(arena):
 
 @pytest.mark.parametrize("attack", ["gan_prior", "unsplit", "brepmi"])
 def test_an_audit_refuses_views_that_it_lacks(attack):
-    with pytest.raises(InputError, match="which an audit lacks"):
+    with pytest.raises(InputError, match=r"which an audit lacks|needs --cut weights"):
         audit(nn.Sequential(nn.ReLU()), "0", "no images are read", attacks=[attack])

@@ -24,7 +24,7 @@ from arena.engine.protocol.loading import load_protocol
 from arena.engine.protocol.studies import read_variants
 from arena.engine.stages.execution import Request, execute
 from arena.engine.stages.release import Release
-from arena.engine.stages.stage import StageInputs
+from arena.engine.stages.stage import AnyStage, StageInputs, lineage
 from arena.errors import InputError, explain, location, require
 from arena.plugins import registry
 from arena.plugins.entrants import Entrant, instantiate, resolve
@@ -169,7 +169,9 @@ def _idle_parts(defense: Defense) -> Iterator[str]:
 def _plan(plugin: Any, cache: StageCache) -> Plan:
     if isinstance(plugin, Attack) and isinstance(track_of(type(plugin)), AuditsOnly):
         return trial_plan(plugin, cache)
-    settings: dict[str, Any] = {}
+    # Only a defense that shapes training does anything new on the training track.
+    in_training = isinstance(plugin, Defense) and training_parts(plugin)
+    settings: dict[str, Any] = {"activations.epochs": [2] if in_training else []}
     choices: dict[str, Any] = {"defenses": [], "attacks": [registry.built_in_name("linear")]}
     if isinstance(plugin, Defense):
         choices["defenses"] = [plugin]
@@ -184,7 +186,8 @@ def _plan(plugin: Any, cache: StageCache) -> Plan:
     elif isinstance(plugin, Dataset):
         choices["data"], settings["classes.private"] = plugin, None
     else:
-        choices["model"], settings = plugin, {"model.cut": 1, "data.size": 32}
+        choices["model"] = plugin
+        settings |= {"model.cut": 1, "data.size": 32}
     return Plan(resolve_variants(read_variants("smoke", settings), Choices(**choices), None), cache)
 
 
@@ -193,9 +196,16 @@ class _Trial:
     plan: Plan
     results: StageCache
 
+    @property
+    def stages(self) -> list[AnyStage]:
+        """The client alone is left out, since it runs no plugin that the others do not."""
+        controls = filter(None, (group.client_alone for group in self.plan.groups.values()))
+        skipped = {stage.key for stage in lineage(*controls)}
+        return [stage for key, stage in self.plan.stages.items() if key not in skipped]
+
     def play(self, preempt: bool = False, gpu: float = 0) -> str | None:
         splits = self.plan.resolved.splits
-        for stage in self.plan.stages.values():
+        for stage in self.stages:
 
             def cut_short(share: float, key: str = stage.key) -> None:
                 if self.results.load_checkpoint(key):
@@ -212,7 +222,7 @@ class _Trial:
 
     def fingerprints(self) -> list[str | None]:
         """Checksums of the activations sent, the images recovered and their scores."""
-        keys = [key for key, stage in self.plan.stages.items() if stage.kind in ("attack", "score")]
+        keys = [stage.key for stage in self.stages if stage.kind in ("attack", "score")]
         stage_results = map(self.results.stage_result, keys)
         return [
             f"{one.tensors} {one.values.get('scores')}" if one else None for one in stage_results

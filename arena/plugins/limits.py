@@ -7,7 +7,7 @@ from arena.errors import require
 
 ENDLESS = 10**9
 """No loop this long ends: it takes twelve days at a millisecond a step."""
-_LOOPS = ("steps", "epochs", "rounds", "draws")
+_LOOPS = ("steps", "epochs", "rounds", "draws", "samples", "candidates", "crops")
 
 
 def require_finite_work(plugin: Any, title: str) -> None:
