@@ -369,7 +369,9 @@ def test_an_improving_attack_gets_more_effort_and_then_a_cure_that_passes(comman
 
         def run(self, view, ctx):
             rebuilt = view.activations.view(-1, 1, 16, 16)
-            return rebuilt.lerp(torch.rand_like(rebuilt), max(0, 1 - self.steps / 8)).clamp(0, 1)
+            return rebuilt.lerp(torch.rand_like(rebuilt), max(0, 0.6 - 0.075 * self.steps)).clamp(
+                0, 1
+            )
 
     @register("blur")
     @dataclass

@@ -170,7 +170,7 @@ def test_an_export_finds_the_roles_that_were_played_or_says_why_not(earlier):
     protocol = Protocol(data={"name": "set.npz"})
     played = earlier_splits(protocol, None) if earlier else load_splits(protocol, "set.npz", None)
     info = SimpleNamespace(
-        protocol=protocol.model_dump(), folder=".", fingerprint=played.fingerprint
+        protocol=protocol.model_dump(), folder=".", fingerprint=played.fingerprint, plugin_files=[]
     )
     stored = Mock(**{"info": info, "output.cache": None})
     assert rebuilding.reloaded(stored).fingerprint == played.fingerprint
