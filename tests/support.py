@@ -76,8 +76,8 @@ def rows(summary, track="activations"):
 
 
 def is_settled(row):
-    """At a token budget, class attacks cannot beat the controls, and their rows get no rank."""
-    return bool(row["rank"]) or (row["status"] == "unmeasured" and "recognition" in row)
+    """At a token budget, attacks may not beat the controls, and their rows then get no rank."""
+    return bool(row["rank"]) or row["status"] == "unmeasured"
 
 
 def matches_of(summary):

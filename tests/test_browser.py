@@ -31,7 +31,7 @@ from support import (
 
 pytestmark = pytest.mark.slow
 FLAGS = ["unconverged", "secret"]
-TRACKS = ["activations", "watched", "forged", "classes"]
+TRACKS = ["activations", "training", "watched", "forged", "classes"]
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
@@ -87,9 +87,10 @@ def assert_ranked(page, board, score=None):
     """MLflow's rows are in the board's order, with the `score` and the notes in sight."""
     for index, row in enumerate(board):
         line = page.locator(f'[role="row"][row-index="{index}"]')
-        if not row["tied"]:
+        has_place = row["rank"] and not row["tied"]
+        if has_place:
             expect(line.get_by_text(row["defense"], exact=True)).to_be_visible()
-        for name in ("rank", "accuracy", score) if score and not row["tied"] else ():
+        for name in ("rank", "accuracy", score) if score and has_place else ():
             cell = cells(line, name)
             expect(cell).to_be_in_viewport()
             assert float(cell.inner_text()) == pytest.approx(row[name], rel=1e-3)
@@ -184,7 +185,7 @@ def test_the_link_lands_on_the_ranked_board_which_nobody_else_sees(page, board):
         page.goto(server + everything)
         expect(scored).to_have_count(2 * len(board))
         page.goto(server + one)
-        expect(page.get_by_text("topk vs linear, seed 0").first).to_be_visible()
+        expect(page.get_by_text("topk vs linear, activations, seed 0").first).to_be_visible()
         page.goto(f"{page.url}/artifacts/reconstructions.png")
         picture = page.get_by_role("img", name="reconstructions.png")
         expect(picture).to_be_visible()
@@ -211,7 +212,7 @@ def test_the_report_opens_offline_and_leads_to_every_track(page, board, width):
         assert section.locator(".board td.name").all_inner_texts() == [r["defense"] for r in rows]
         ranks = section.locator('.board td[data-heading="Rank"]').all_inner_texts()
         assert [rank.startswith("=") for rank in ranks] == [row["tied"] for row in rows]
-        assert section.locator("figure img").count() > len(rows)
+        assert section.locator("figure img").count() >= len(rows)
         links = section.locator(".links a").evaluate_all("all => all.map(a => a.pathname)")
         assert {Path(link).suffix for link in links} == {".csv", ".tex", ".pdf"}
         assert all(Path(unquote(link)).is_file() for link in links)

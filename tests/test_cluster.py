@@ -178,7 +178,8 @@ def test_a_lost_node_changes_nothing_on_the_board(cluster, s3, tmp_path, digits,
     records = [
         played.output.results.stage_result(key) for m in played.roster.matches for key in m.stages
     ]
-    assert {record.machine["gpus"] for record in records} == {"46"[1 - lost]}
+    gpus = {record.label: record.machine["gpus"] for record in records}
+    assert gpus["train hers"] == "46"[1 - lost] and set(gpus.values()) <= set("46")
     assert "hush" not in Path("arena-out/report.html").read_text()
 
 

@@ -89,6 +89,7 @@ def test_every_built_in_defense_meets_every_attack(tmp_path):
     boards = boards_of(summary.played)
     assert summary.failed == 0 and len(boards) == 4
     assert all(len(board.rows) > 20 and all(map(is_settled, board.rows)) for board in boards)
+    assert all(row["rank"] for row in boards[0].rows)
 
 
 def test_the_papers_presets_and_the_reference_board_keep_their_schedules():

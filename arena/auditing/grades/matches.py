@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from arena.auditing.grades.grading import CONTROL, INFER, LINK, REBUILD, found_by
-from arena.auditing.grades.severity import error_of
+from arena.auditing.grades.severity import Grade, error_of, grade_of
 from arena.auditing.planning.questions import Infer, Link
 from arena.auditing.planning.release import Utility
 from arena.engine.planning.planner import MatchGroup, Plan
@@ -62,7 +62,8 @@ def _played(planned_match: PlannedMatch, failed: Match, plan: Plan) -> Iterator[
 
 def _gained_at_last(by_budget: Sequence[Match]) -> bool:
     """A few held-out images can miss a gain that the attacked ones show, and that is a doubt."""
-    if len(by_budget) < 2:
+    # Behind pure noise, the error on a few images moves by luck alone.
+    if len(by_budget) < 2 or grade_of(by_budget[-1].scores) is Grade.none:
         return False
     *earlier, last = (error_of(match.scores) for match in by_budget)
     return last < (1 - CONVERGED_GAIN) * min(1.0, *earlier)
