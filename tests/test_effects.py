@@ -14,6 +14,7 @@ from support import AUDITS_ONLY, Arena, SilentPublisher, matches_of, played_in, 
 
 BRIEF = {"data__validation": 0, "training__epochs": 2, "activations__images": 64}
 SERVED = BRIEF | {"data__size": 16, "training__epochs": 6}
+SERVED |= {"defaults__pcat": {"steps": 1, "decoder_steps": 1}}  # It joins every forger.
 MODEST = {
     "data__validation": 0,
     "data__size": 16,
@@ -80,7 +81,8 @@ def test_an_attack_beats_the_controls_on_the_undefended_model(
     modest, attack, preset, settings, bound
 ):
     tournament = replace(modest, protocol=preset).prepare([], [attack], **settings)
-    (match,) = played_in(tournament, tournament.play(serial=True)).values()
+    own = list(tournament.plan.groups)[-1].attacks[0].label
+    match = played_in(tournament, tournament.play(serial=True))["none", own]
     scores = match.scores
     assert ("naive" in match.flags) == attack.startswith("unsplit")
     if "mse" in scores:

@@ -76,9 +76,10 @@ class Large(Defense):
             raise torch.OutOfMemoryError(fake_device.NO_MEMORY)
         return 0.0
 """
+IN_USE = ["--set", "activations.epochs=[]"]
 RUN_WATCHED = [
     *("run", "smoke", "--plugin", "watched.py", "-d", "watched", "-a", "linear", "-a", "l0"),
-    *("--set", "training.epochs=4", "--set", "resources.checkpoint_seconds=0"),
+    *("--set", "training.epochs=4", "--set", "resources.checkpoint_seconds=0", *IN_USE),
 ]
 
 
@@ -96,24 +97,24 @@ def test_ray_and_mlflow_give_the_board_of_a_serial_run():
         "-d",
         "ressfl",
         "-a",
-        "l0",
+        "linear",
         "-a",
         "kedmi",
     ]
     done = cli(*run)
-    assert done.stdout.endswith("24 stages: 24 run, 0 cached, 0 failed\n")
+    assert done.stdout.endswith("35 stages: 35 run, 0 cached, 0 failed\n")
     assert "mean nothing" in done.stdout
-    assert re.search(r"\[\d+/24, about .* left\]", done.stderr)
+    assert re.search(r"\[\d+/35, about .* left\]", done.stderr)
     logged = Logged(Path("arena-out").absolute())
-    assert [run.info.status for run in logged.matches()] == ["FINISHED"] * 6
+    assert [run.info.status for run in logged.matches()] == ["FINISHED"] * 9
     assert logged.ranks() == {row["defense"]: row["rank"] for row in board_json()}
     cli(*run, "--serial", "--out", "serial")
-    for track in ("activations", "classes"):
+    for track in ("activations", "training", "classes"):
         assert board_json("--track", track) == board_json("--track", track, "--out", "serial")
     again = cli(*run)
-    assert again.stdout.endswith("24 stages: 0 run, 24 cached, 0 failed\n")
+    assert again.stdout.endswith("35 stages: 0 run, 35 cached, 0 failed\n")
     assert "Starting Ray" not in again.stderr
-    assert len(logged.matches()) == 6
+    assert len(logged.matches()) == 9
 
 
 @pytest.mark.slow
@@ -127,7 +128,9 @@ def test_a_plan_that_grows_ends_the_same_under_ray():
     assert board == board_json("--out", "serial")
     assert all(row["budget"] > 3 for row in board)
     runs = Logged(Path("arena-out").absolute()).matches()
-    assert sum("search.validation_accuracy" in run.data.metrics for run in runs) == 2
+    assert (
+        sum("search.validation_accuracy" in run.data.metrics for run in runs) == 2 * 2
+    )  # Each plays two tracks.
     assert ": 0 run, " in cli(*run).stdout
 
 
@@ -161,8 +164,8 @@ def test_crashes_are_retried_and_hangs_and_errors_fail_alone():
     arguments = ["--set", "resources.score.time_limit=30", "--set", "resources.retries=1"]
     for name, body in bodies.items():
         arguments += ["--plugin", write_plugin(f"{name}.py", body, name), "-d", name]
-    done = cli("run", "smoke", "-a", "linear", *arguments, status=1)
-    assert done.stdout.endswith("17 stages: 8 run, 0 cached, 9 failed\n")
+    done = cli("run", "smoke", "-a", "linear", *IN_USE, *arguments, status=1)
+    assert done.stdout.endswith("19 stages: 10 run, 0 cached, 9 failed\n")
     reasons = {row["defense"]: row["reason"] for row in board_json()}
     assert reasons["none"] is reasons["once"] is None
     assert "crashed" in reasons["always"]
@@ -175,8 +178,8 @@ def test_a_broken_gpu_retires_its_worker_and_a_full_one_is_given_whole():
     shutil.copy(Path(__file__).with_name("fake_device.py"), ".")
     Path("gpu.py").write_text(ON_A_GPU)
     run = ["run", "smoke", "--plugin", "gpu.py", "-d", "breaks", "-d", "large", "-a", "linear"]
-    done = cli(*run, "--set", "resources.retries=1", status=1)
-    assert done.stdout.endswith("12 stages: 9 run, 0 cached, 3 failed\n")
+    done = cli(*run, *IN_USE, "--set", "resources.retries=1", status=1)
+    assert done.stdout.endswith("14 stages: 11 run, 0 cached, 3 failed\n")
     assert "Trying train large again. Out of memory" in done.stderr
     assert "Traceback" not in done.stderr
     reasons = {row["defense"]: row["reason"] for row in board_json()}
@@ -247,25 +250,10 @@ def test_a_driver_killed_in_training_and_in_logging_loses_nothing():
 
 @pytest.mark.slow
 def test_two_runs_share_one_folder():
+    play = ["run", "smoke", "-a", "linear", "-d", "nopeek", *IN_USE]
     with ExitStack() as stack:
         runs = [
-            stack.enter_context(
-                background(
-                    [
-                        *ARENA,
-                        "run",
-                        "smoke",
-                        "--serial",
-                        "-a",
-                        "linear",
-                        "-d",
-                        name,
-                        "-d",
-                        "nopeek",
-                    ],
-                    name,
-                )
-            )
+            stack.enter_context(background([*ARENA, *play, "--serial", "-d", name], name))
             for name in ("topk", "dropout")
         ]
         assert [run.wait(300) for run in runs] == [0, 0]
@@ -276,10 +264,8 @@ def test_two_runs_share_one_folder():
         "topk",
     ]
     assert len(Logged(Path("arena-out").absolute()).matches()) == 4
-    done = cli(
-        "run", "smoke", "-a", "linear", "-d", "topk", "-d", "dropout", "-d", "nopeek", "--dry-run"
-    )
-    assert done.stdout.endswith(" 0 to run, 15 cached\n")
+    done = cli(*play, "-d", "topk", "-d", "dropout", "--dry-run")
+    assert done.stdout.endswith(" 0 to run, 17 cached\n")
 
 
 @pytest.mark.slow

@@ -342,6 +342,7 @@ def test_learning_from_the_client_is_what_makes_these_attacks_work(arena):
 def test_a_detector_catches_fsha_and_spares_honest_servers(arena, detector, push):
     arena.protocol, arena.data = "digits", None
     attack = f"fsha(push={push}, steps=20, decoder_steps=1)"
-    row = rows(arena.play([detector], [attack], **DIGITS), "forged")[detector]
+    watcher = "pcat(steps=1, decoder_steps=1)"
+    row = rows(arena.play([detector], [attack, watcher], **DIGITS), "forged")[detector]
     assert row["caught"] == 1
     assert row["false_alarms"] < 0.5
