@@ -155,6 +155,8 @@ def test_the_link_lands_on_the_ranked_board_which_nobody_else_sees(page, board):
         page.goto(opened)
         page.get_by_role("button", name="Close", exact=True).last.click()  # MLflow's Assistant.
         assert_ranked(page, board, "aligned_mse")
+        for question in ("use", "training"):
+            expect(cells(page, f"recovered_in_{question}")).to_have_count(len(board))
         assert page.url.partition("#")[0] == link.partition("?")[0]
         assert page.evaluate("document.cookie.includes('arena')") is False
         page.context.clear_cookies()

@@ -177,9 +177,10 @@ class BoardRuns:
 
     def _describe(self, report_link: str, tracks: Sequence["BoardRuns"]) -> None:
         board, track = self.board, self.board.track
-        first = ["rank", *board.accuracies, track.ranks_by, *self.answers]
+        first = ["rank", *board.accuracies, track.ranks_by]
         widths = saved_views.metric_columns(first)
-        widths |= {"tags.`notes`": 260, "tags.`attack`": 120}
+        widths |= {"tags.`notes`": 180} | saved_views.metric_columns(self.answers)
+        widths |= {"tags.`attack`": 120}
         widths |= saved_views.metric_columns(track.beside)
         saved_views.save(self.tracking, self.experiment, _VIEW, "Ranked board", widths)
         headline = markdown_text(f"{board.info.note} {finding(board)}".strip())
