@@ -156,7 +156,8 @@ def test_the_engineers_walk(installed):
 
 
 def test_the_walk_from_a_new_file_to_a_verified_record(installed):
-    tiny_reference()
+    with (tiny_reference() / "tiny.toml").open("a") as protocol:
+        protocol.write("[activations]\nepochs = []\n")  # Each track costs a start of Ray.
     installed.shell("arena reference play tiny --records records -d topk --publish --serial")
     page = (ROOT / "docs" / "reference-board.md").read_text().partition("## Maintaining")[0]
     page = page.replace("-d 'ressfl(weight=tune)'", "-d topk").replace(" ours ", " tiny ")
