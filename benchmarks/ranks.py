@@ -35,7 +35,8 @@ def _matches(name: str, error: float, seeds: int, spread: float) -> Iterator[Mat
 
 def _roster(errors: list[float], seeds: int, spread: float) -> Roster:
     names = [UNDEFENDED, *map(str, range(1, len(errors)))]
-    roles: dict[str, Role] = {"attack": "attack"} | dict.fromkeys(names, "defense")
+    roles: dict[str, Role] = dict.fromkeys(names, "defense")
+    roles["attack"] = "attack"
     entries = [Entry(role=role, version=name, label=name) for name, role in roles.items()]
     own = zip(names, errors, strict=True)
     return Roster(entries, [m for name, error in own for m in _matches(name, error, seeds, spread)])
