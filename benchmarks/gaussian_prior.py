@@ -36,8 +36,8 @@ class GaussianPrior(Attack):
             logits = target(shifted + 0.02 * torch.randn_like(shifted)) / spread
             wanted = logits.gather(1, view.labels[rows, None])[:, 0] - logits.mean(1)
             outside = (images - images.clamp(0, 1)).square().flatten(1).sum(1)
-            images: Tensor = self.weight * z.square().sum(1) / 2 + outside - wanted
-            return images
+            losses: Tensor = self.weight * z.square().sum(1) / 2 + outside - wanted
+            return losses
 
         start = 0.1 * torch.randn(len(view.labels), len(prior.axes), device=ctx.device)
         z = descend(start, loss, None, self.steps, 0.1, batch_size(view.public), ctx)
