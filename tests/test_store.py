@@ -47,7 +47,7 @@ def test_a_new_process_with_reordered_keys_trains_nothing(arena):
         base + 'defenses = ["ressfl(stride=2, weight=1.0)"]\n[training]\nepochs = 1\nlr = 0.01'
     )
     assert main(["run", "a.toml", "--serial"]) == 0
-    assert cli("run", "b.toml", "--dry-run").stdout.endswith("10 stages: 0 to run, 10 cached\n")
+    assert cli("run", "b.toml", "--dry-run").stdout.endswith("21 stages: 0 to run, 21 cached\n")
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("without_plots")
 
 
 def play(out, defenses, **options):
+    options["settings"] = {"activations.epochs": [], **options.get("settings", {})}
     return tournament(
         "smoke", defenses=defenses, attacks=["linear"], out=out, serial=True, **options
     )
