@@ -27,6 +27,7 @@ BUILT_IN = [plugin for kind in (Defense, Attack, Model) for plugin in built_in(k
 CHECKED = [plugin for plugin in BUILT_IN if plugin is not public.TrainedModel]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plugin", CHECKED, ids=lambda plugin: plugin.__name__)
 def test_every_built_in_passes_the_checks(plugin):
     assert check(plugin(width=0.1) if issubclass(plugin, Model) else plugin) is None
