@@ -179,4 +179,4 @@ def test_an_installed_package_brings_its_defense(installed):
     installed.install(ROOT / "examples" / "arena-quantize")
     output = installed.shell("arena run smoke -a linear -d 'quantize(step=2)'")
     assert "quantize(step=2.0)" in output
-    assert output.endswith("16 stages: 16 run, 0 cached, 0 failed\n")
+    assert output.endswith("20 stages: 20 run, 0 cached, 0 failed\n")
