@@ -1,5 +1,6 @@
 """Leakage in use and in training, the client alone, and the limit on the client's arithmetic."""
 
+import itertools
 from dataclasses import dataclass
 
 import pytest
@@ -111,6 +112,14 @@ def test_the_worst_moment_counts_wherever_it_lies(arena):
     assert [board[n]["epoch"] for n in sorted(board) if "(" in n] == [1, 2]
 
 
+def test_the_last_epoch_is_attacked_even_if_it_resists_a_linear_decoder(arena, monkeypatch):
+    errors = itertools.count()  # The later a moment is screened, the safer it looks.
+    monkeypatch.setattr("arena.tracks.training.stages._linear_error", lambda *_: next(errors))
+    board = rows(arena.play([Noisy(0.75, 2)], training__epochs=4, **BOTH), "training")
+    plain, (lapsing,) = board.pop("none"), board.values()
+    assert (lapsing["epoch"], lapsing["mse"] < 1.3 * plain["mse"]) == (4, True)
+
+
 def test_noise_that_only_the_attackers_copy_adds_earns_nothing_in_use(arena):
     board = rows(arena.play([Noisy(0.5, 2)]))
     plain, (quiet,) = board.pop("none"), board.values()
@@ -135,7 +144,7 @@ def test_the_step_of_an_alarm_is_attacked(arena, epochs):
             return "stop" if self.progress > 2.5 / 16 else "step"
 
     summary = arena.play([Nervous(2 / 16)], training__epochs=16, activations__epochs=epochs)
-    (own,) = (m for m in matches_of(summary) if m.track == "training" and m.defense != "none")
+    (own,) = (m for m in matches_of(summary) if m.epoch == 16 and m.defense != "none")
     assert (own.status, own.scores["epoch"]) == ("done", 3)
 
 

@@ -204,7 +204,7 @@ class Standing:
 
 
 def epoch_of(match: Match) -> int | None:
-    return match.epoch or match.scores.get("epoch")
+    return match.scores.get("epoch") or match.epoch
 
 
 def gather(track: TrackInfo, roster: Roster, optional: Sequence[str] = ()) -> list[Standing]:

@@ -43,7 +43,7 @@ class Screen(Stage[Worst, None]):
     values_type = Worst
     train: Train
     epoch: int | None
-    """None lets it choose from the whole training."""
+    """None lets it choose from all the epochs before the last."""
     victim_count: int
 
     def settings(self) -> Any:
@@ -73,7 +73,7 @@ class Screen(Stage[Worst, None]):
         """Earlier phases count as the first epoch. A training that ended early offers its last."""
         epochs = [one.moment["epoch"] if one.train is kept[-1].train else 1 for one in kept]
         if self.epoch is None:
-            return list(range(len(kept)))
+            return [i for i, epoch in enumerate(epochs) if epoch < epochs[-1]] or [0]
         reached = max((epoch for epoch in epochs if epoch <= self.epoch), default=epochs[0])
         return [index for index, epoch in enumerate(epochs) if epoch == reached]
 
@@ -116,7 +116,7 @@ class Traffic(SendingTrained[NoValues, Intercepted]):
 
     @property
     def occasion(self) -> str:
-        return f" in epoch {self.screen.epoch}" if self.screen.epoch else " in training"
+        return f" in epoch {self.screen.epoch}" if self.screen.epoch else " in early training"
 
     def settings(self) -> Any:
         return self.victim_count

@@ -53,9 +53,13 @@ class TrainingTrack(ActivationTrack):
 
     def sendings(self, graph: Graph) -> Iterator[tuple[int | None, SendingTrained[Any, Any]]]:
         section, train = graph.resolved.protocol.activations, graph.train()
-        for epoch in sorted(set(section.epochs)) if section.epochs else [None]:
-            name = f"{graph.defense.label} in " + (f"epoch {epoch}" if epoch else "training")
+        last = graph.resolved.protocol.training.epochs
+        # A trained client can resist the screen's linear decoder and still leak most to an attack.
+        usual = [None, last] if last > 1 else [last]
+        for epoch in sorted(set(section.epochs)) if section.epochs else usual:
+            name = f"{graph.defense.label} in " + (f"epoch {epoch}" if epoch else "early training")
             common: dict[str, Any] = {"train": train, "victim_count": section.images}
-            screen = graph.add(Screen, f"find the worst moment of {name}", epoch=epoch, **common)
+            own = train.phase.epochs if epoch == last and not section.epochs else epoch
+            screen = graph.add(Screen, f"find the worst moment of {name}", epoch=own, **common)
             parts = training_parts(train.phase.defense)
             yield epoch, graph.add(Traffic, f"replay {name}", screen=screen, parts=parts, **common)
