@@ -340,6 +340,9 @@ def test_the_gate_judges_the_defended_rows_and_fails_when_in_doubt(command):
     assert main(gate) == 0
     page = Path("arena-out/audit.html").read_text()
     assert "of little use" in page and "gives away least" not in page
+    assert "stopped only where a defense also ruined" in page and "No setting" not in page
+    headings = set(re.findall(r"<th[^>]*>([^<]+)</th>", page)) - {"Notes"}
+    assert all(f"<dt>{name}</dt>" in page or f"<li>{name}" in page for name in headings)
     assert main([*gate, "-d", "none"]) == 3
     assert main([*linked, "--device", "abacus"]) == main([*linked, "--agreement", "97"]) == 2
 

@@ -69,7 +69,7 @@ def _on_cut(row: Row) -> Iterator[str]:
     if row["attribute_found"]:
         yield (
             f"{row['attribute_name'].capitalize()} can be read for {row['attribute']:.0%} of the "
-            f"images, where the best blind guess gets {row['attribute_majority']:.0%}."
+            f"images, where always naming the commonest gets {row['attribute_majority']:.0%}."
         )
 
 
@@ -129,13 +129,24 @@ def _next_steps(plain: Sequence[Row], defended: Sequence[Row]) -> Iterator[str]:
     if leaking and rank(best) < rank(leaking[0]) and not best["doubts"]:
         behind = f" behind {defense_name(best)}" * (best["defense"] != UNDEFENDED)
         yield f"Of what was tried, “{best['cut']}”{behind} gives away least."
-    if leaking and not any(row["tuned"] for row in defended):
-        yield "To find the most noise that the model can bear, add -d 'laplace(scale=tune)'."
-    elif leaking and rank(best) >= Grade.linkable:
-        yield "No setting that was tried stops the leak. A lower --agreement allows a stronger one."
     if leaking and rank(best) >= Grade.linkable:
+        yield _why_it_still_leaks(defended)
         yield "Keeping more of the model on the device, or sending only its decision, also helps."
     if any(row["doubts"] for row in (*plain, *defended)):
         yield "Do not rely on a grade that is in doubt: settle each doubt, and audit again."
     elif not leaking:
         yield "Confirm it with more images and --seeds 3, and audit again when the model changes."
+
+
+def _why_it_still_leaks(defended: Sequence[Row]) -> str:
+    """No defense that leaves the model usable has stopped the leak."""
+    is_tuned = any(row["tuned"] for row in defended)
+    search = "To find the most noise that the model can bear, add -d 'laplace(scale=tune)'."
+    if any(row["severity"] == "none" for row in defended):
+        ruin = "The leak stopped only where a defense also ruined the model's answers."
+        return ruin if is_tuned else f"{ruin} {search}"
+    if not is_tuned:
+        return search
+    if any(row["severity"] == INCONCLUSIVE for row in defended):
+        return "No setting that was tried is known to stop the leak."
+    return "No setting that was tried stops the leak. A lower --agreement allows a stronger one."

@@ -32,6 +32,20 @@ _COLUMNS = [
     Column(name="accuracy", heading="Accuracy"),
     Column(name="agreement", heading="Agreement"),
 ]
+_TERMS = {
+    "Cut": "The part of the model that is handed over. It is a layer, whose numbers leave the "
+    "device in place of the image, with how many they are in brackets; or it is the weights.",
+    "Defense": "What is done to those numbers before they are sent, if anything.",
+    "Severity": "The grade. The grades are explained at the foot of this page.",
+    "MSE": "The mean squared difference between a rebuilt image and the real one. 0 is a copy.",
+    "SSIM": "How alike the two look in their structure, from 0 to 1 for a copy.",
+    "PSNR": "The same difference as MSE, in decibels. Above 30 the eye can hardly tell.",
+    "Accuracy": "The share of the images that the model classifies rightly.",
+    "Prior only": "The recognition of made-up images that owe nothing to the model.",
+    "Retrieval": "The recognition of the public images that the model likes best.",
+    "Real images": "The recognition of real images of each class, which is the ceiling.",
+    "Attack": "The method that recovered most.",
+}
 _FLAGS = FLAGS | track_info.FLAGS
 _FLAGS |= {
     "nothing_fits": "no setting that was tried keeps the agreement, so the mildest is shown",
@@ -94,7 +108,7 @@ def _notes(rows: Sequence[Row], defended: bool) -> Iterator[str]:
     for row in [row for row in rows if row["attack"]][:1]:
         yield (
             "Detail: how much of the outlines the clearest reconstruction shows, from 0 to 1. MSE, "
-            "SSIM and PSNR are those of the attack named. Guessing the mean image scores MSE "
+            "SSIM and PSNR are those of the attack named. The mean of all images scores MSE "
             f"{row['baseline_mse']:.4f} and SSIM {row['baseline_ssim']:.3f}."
         )
     for row in (row for row in rows if row["linkage"] is not None):
@@ -105,7 +119,7 @@ def _notes(rows: Sequence[Row], defended: bool) -> Iterator[str]:
         )
     for row in (row for row in rows if row["attribute"] is not None):
         yield (
-            f"Inferred: how often {row['attribute_name']} is read rightly. The majority guess gets "
+            f"Inferred: how often {row['attribute_name']} is read rightly. The commonest gets "
             f"{row['attribute_majority']:.1%}."
         )
     for row in (row for row in rows if defended and row["agreement_of"]):
@@ -119,7 +133,7 @@ def _notes(rows: Sequence[Row], defended: bool) -> Iterator[str]:
             yield f"{place(row)} includes what was recovered through {through}."
         if row["doubts"]:
             yield f"{place(row)} may leak more: {'; '.join(row['doubts'])}."
-    yield "More auxiliary images, a larger budget or a new attack may recover more."
+    yield "An attacker with more images, more time or a new method may recover more."
 
 
 def page_files(
@@ -135,6 +149,7 @@ def page_files(
         for finding, row in zip(findings, rows, strict=False)
     ]
     scales = {"a cut": findings and MEANINGS, "weights": weights and published.MEANINGS}
+    headings = {heading for table in tables(rows) for heading in table.headings}
     return page.render(
         "audit.html",
         summary=summary(rows),
@@ -142,6 +157,7 @@ def page_files(
         details=details,
         subtitle=subtitle,
         weights=weights and published.evidence(page, weights, rows[-1]),
+        glossary=[(term, text) for term, text in _TERMS.items() if term in headings],
         scales={what: meanings for what, meanings in scales.items() if meanings},
     )
 
