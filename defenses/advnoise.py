@@ -26,9 +26,12 @@ class AdversarialNoise(Defense):
     """
 
     epsilon: float = 0.25
+    """How far each activation is moved."""
     surrogate: Level = "l3"
+    """The decoder that the client tries to fool."""
     steps: int = 2000
     in_training: bool = False
+    """Whether it also acts while the model trains."""
     tunable = {"epsilon": (0.01, 10.0)}
     fit_ignores = ("epsilon",)
 

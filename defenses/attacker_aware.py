@@ -57,8 +57,10 @@ class AttackerAware(Defense):
     """
 
     weight: float = 0.3
+    """The weight of the penalty."""
     inverter: Level = "l3"
     hinge: float | None = 0.5
+    """The penalty stops once the simulated attacker's SSIM is below this."""
     every: int | None = 1
     """The inverter learns once in so many turns. None means 5, or fewer in a short phase."""
     inverter_steps: int = 1

@@ -64,7 +64,9 @@ class Bido(Defense):
 
     measure: Literal["hsic", "coco"] = "hsic"
     image_weight: float = 0.05
+    """The weight of the penalty."""
     label_weight: float = 0.5
+    """The weight of the reward."""
     tunable = {"image_weight": (0.001, 10.0)}
 
     def __post_init__(self) -> None:

@@ -33,7 +33,9 @@ class Bottleneck(Defense):
     """
 
     channels: int = 8
+    """How many values are sent for each position."""
     stride: int = 1
+    """The factor by which the height and the width shrink."""
     tunable = {"channels": (64, 1)}
 
     def __post_init__(self) -> None:

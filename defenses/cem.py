@@ -57,7 +57,9 @@ class Cem(Defense):
     """
 
     sigma: float = 0.05
+    """The standard deviation of the noise."""
     weight: float = 16.0
+    """The weight of the penalty."""
     in_training = True
     tunable = {"sigma": (0.01, 3.0), "weight": (0.5, 200.0)}
 

@@ -19,7 +19,9 @@ class Dropout(Defense):
     """
 
     p: float = 0.4
+    """The share of the activations that is zeroed."""
     in_training: bool = False
+    """Whether it also acts while the model trains."""
     tunable = {"p": (0.0, 0.95)}
 
     def __post_init__(self) -> None:

@@ -26,7 +26,9 @@ class GaussianChannel(Defense):
     """
 
     sigma: float = 1.0
+    """The noise's standard deviation, where the signal's is 1."""
     in_training: bool = True
+    """Whether it also acts while the model trains."""
     tunable = {"sigma": (0.05, 10.0)}
 
     def __post_init__(self) -> None:

@@ -24,6 +24,7 @@ class LabelSmoothing(Defense):
     """
 
     alpha: float = -0.05
+    """Below zero, it makes the model overconfident."""
     tunable = {"alpha": (-0.001, -1.0)}
 
     def __post_init__(self) -> None:

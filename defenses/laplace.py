@@ -19,7 +19,9 @@ class Laplace(Defense):
     """
 
     scale: float = 1.0
+    """The mean size of the noise."""
     in_training: bool = False
+    """Whether it also acts while the model trains."""
     tunable = {"scale": (0.02, 20.0)}
 
     def __post_init__(self) -> None:

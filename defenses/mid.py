@@ -42,6 +42,7 @@ class Mid(Defense):
     """
 
     beta: float = 0.01
+    """The weight of the penalty."""
     tunable = {"beta": (0.0001, 1.0)}
 
     def __post_init__(self) -> None:

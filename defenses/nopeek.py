@@ -42,6 +42,7 @@ class NoPeek(Defense):
     """
 
     alpha: float = 2.0
+    """The weight of the penalty."""
     tunable = {"alpha": (0.1, 100.0)}
 
     def __post_init__(self) -> None:

@@ -28,15 +28,21 @@ class ResSFL(Defense):
 
     mode: Literal["aware", "simple", "freeze"] = "aware"
     weight: float = 0.3
+    """The weight of the penalty for what the client's simulated attacker rebuilds."""
     channels: int = 8
+    """How many values the bottleneck sends for each position."""
     stride: int = 1
     hinge: float | None = 0.5
+    """The penalty stops once the simulated attacker's SSIM is below this."""
     expert: Level = "l3"
     expert_steps: int = 1
     source_epochs: int | None = None
+    """The epochs of pre-training on other images, or else as many as the protocol has."""
     source_lr: float | None = None
     client_lr: float = 0.005
+    """The client's learning rate on the private images."""
     warmup_steps: int = 2000
+    """The steps that the simulated attacker takes before each phase."""
     transfer_server: bool = True
     source_weight: float | None = None
     """The weight in pre-training, or else `weight`. If it is given, all weights share an expert."""
@@ -44,6 +50,7 @@ class ResSFL(Defense):
     every: int | None = None
     inverter_lr: float | None = None
     inverter_batch: int | None = None
+    """How many images of each batch the simulated attacker sees, or else all."""
     tunable = {"weight": (0.03, 30.0), "channels": (64, 1)}
 
     def __post_init__(self) -> None:

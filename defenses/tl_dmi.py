@@ -40,6 +40,7 @@ class TlDmi(Defense):
     """
 
     frozen: float = 0.6
+    """The share of the blocks that never learns from private images."""
     public_epochs: int | None = None
     tunable = {"frozen": (0.0, 1.0)}
 

@@ -23,7 +23,9 @@ class TopK(Defense):
     """
 
     keep: float = 0.15
+    """The share of the activations that is kept."""
     in_training: bool = False
+    """Whether it also acts while the model trains."""
     tunable = {"keep": (1.0, 0.005)}
 
     def __post_init__(self) -> None:

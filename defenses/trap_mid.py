@@ -34,7 +34,9 @@ class TrapMid(Defense):
     """
 
     alpha: float = 0.02
+    """How strongly a trigger shows in an image."""
     beta: float = 0.2
+    """The weight of the images with triggers in the loss."""
     tunable = {"beta": (0.01, 0.9), "alpha": (0.01, 0.3)}
 
     def __post_init__(self) -> None:

@@ -33,6 +33,7 @@ class VectorQuantiser(Defense):
     """
 
     codes: int = 16
+    """How many codewords there are to choose from."""
     channels: int | None = None
     commitment: float = 0.25
     in_training = True

@@ -1,14 +1,14 @@
 """This module sends results to MLflow and to the reports, and never holds up a tournament."""
 
-import functools
 import queue
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Self
 
 from filelock import FileLock
 
-from arena.leaderboards.mlflow.board_runs import BoardRuns
+from arena.leaderboards.mlflow.board_runs import BoardRuns, clear_unplayed
 from arena.leaderboards.mlflow.database import DATABASE, LOCK
 from arena.leaderboards.mlflow.match_runs import MatchRuns
 from arena.leaderboards.mlflow.tracking import Tracking
@@ -61,7 +61,7 @@ class Publisher:
 
     def _log_queued(self) -> None:
         while (item := self._queue.get()) and not self._stopping:
-            if not self._attempt(functools.partial(self._log_now, *item), "The tournament goes on"):
+            if not self._attempt(partial(self._log_now, *item), "The tournament goes on"):
                 return
 
     def _log_now(self, info: BoardInfo, match: Match, roster: Roster) -> None:
@@ -88,21 +88,27 @@ class Publisher:
         self.claim({played.info.id: () for played in run})
         self._reports = save_reports(run)
         boards = {one.info.id: one for one in (*run, *also)}
-        if self._sync_all(boards.values()) and self.tracking.was_set_aside:
-            self._sync_all(one for one in run[-1].with_neighbours() if one.info.id not in boards)
+        self._attempt(partial(self._sync_all, boards), "The results are safe in the store")
 
-    def _sync_all(self, boards: Iterable[StoredBoard]) -> bool:
-        syncs = (functools.partial(self._sync, played) for played in boards)
-        return all(self._attempt(sync, "The results are safe in the store") for sync in syncs)
+    def _sync_all(self, boards: Mapping[str, StoredBoard]) -> None:
+        """The folder's own database also gets the boards that it lacks, unlike a team's server."""
+        for played in boards.values():
+            self.links |= self._sync(played)
+        if self.tracking.named_uri is None:
+            known = self.tracking.experiments()
+            for board, report in self._reports.items():
+                if f"{board}-{report.boards[0].track.name}" not in known:
+                    self._sync(StoredBoard.read(self.output, report.boards[0].info))
 
-    def _sync(self, played: StoredBoard) -> None:
-        matches = self._runs(played.info)
-        boards = rank_all(played.info, matches.sync(played.roster))
+    def _sync(self, played: StoredBoard) -> dict[tuple[str, str], str]:
+        matches, info = self._runs(played.info), played.info
+        boards = rank_all(info, matches.sync(played.roster))
+        clear_unplayed(self.tracking, info, boards)
         if not boards:
-            return
-        report, saved = Report(boards, self.output.results), self._reports.get(played.info.id)
+            return {}
+        report, saved = Report(boards, self.output.results), self._reports.get(info.id)
         report = saved if saved and saved.edition == report.edition else report
         tracks = [BoardRuns(board, matches, boards) for board in boards]
         for runs in tracks:
             runs.sync(report, tracks)
-            self.links[played.info.id, runs.board.track.name] = runs.link
+        return {(info.id, runs.board.track.name): runs.link for runs in tracks}

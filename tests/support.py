@@ -249,7 +249,7 @@ class Logged:
 
     def ranks(self):
         runs = self.runs("activations board")
-        ranks = {run.info.run_name: run.data.metrics.get("rank", math.nan) for run in runs}
+        ranks = {run.data.tags["defense"]: run.data.metrics.get("rank", math.nan) for run in runs}
         assert len(ranks) == len(runs)
         return {name: None if math.isnan(rank) else rank for name, rank in ranks.items()}
 

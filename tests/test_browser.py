@@ -83,19 +83,19 @@ def cells(place, metric):
     return place.locator(f'[role="gridcell"][col-id="metrics.`{metric}`"]')
 
 
-def assert_ranked(page, board, score=None):
-    """MLflow's rows are in the board's order, with the `score` and the notes in sight."""
+def assert_ranked(page, board, score="aligned_mse"):
+    """MLflow's rows are in the board's order, with their ranks, accuracies and scores in sight."""
     for index, row in enumerate(board):
-        line = page.locator(f'[role="row"][row-index="{index}"]')
-        has_place = row["rank"] and not row["tied"]
-        if has_place:
-            expect(line.get_by_text(row["defense"], exact=True)).to_be_visible()
-        for name in ("rank", "accuracy", score) if score and has_place else ():
-            cell = cells(line, name)
-            expect(cell).to_be_in_viewport()
-            assert float(cell.inner_text()) == pytest.approx(row[name], rel=1e-3)
-        if score:
-            expect(line.locator('[col-id*="notes"]')).to_be_in_viewport()
+        name = page.locator(f'[role="row"][row-index="{index}"] [col-id*="Run Name"] a')
+        expect(name).to_be_in_viewport()
+        if row["rank"] and not row["tied"]:
+            title, accuracy, shown = name.inner_text().split(" · ")
+            assert title.startswith(f"{row['rank']}. ") and title.endswith(row["defense"])
+            assert ("OVER BUDGET" in title) == (row["status"] == "over_budget")
+            assert accuracy == f"{row['accuracy']:.1%}"
+            value = float(shown.rstrip("%")) / (100 if "%" in shown else 1)
+            assert value == pytest.approx(row[score], rel=0.06)
+    expect(page.locator('[role="gridcell"][col-id*="score"]')).to_have_count(len(board))
 
 
 def follow(page, text):
@@ -107,6 +107,15 @@ def follow(page, text):
 
 def fits(page, width):
     return page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def assert_whole(page, width):
+    """Every link leads to a file, every picture shows, and nothing is wider than the screen."""
+    page.wait_for_load_state()
+    links = page.locator("a:not([href^=http])").evaluate_all("all => all.map(a => a.pathname)")
+    assert links and all(Path(unquote(link)).is_file() for link in links)
+    assert all(page.evaluate("[...document.images].map(image => image.naturalWidth)"))
+    assert fits(page, width)
 
 
 def status(address, *options, user=None):
@@ -138,7 +147,8 @@ def assert_private(ui, link, opened, picture):
     assert token not in opened + str([process.cmdline() for process in family])
     files = [path for path in Path.cwd().rglob("*") if path.is_file()]
     holders = {path: path.stat().st_mode for path in files if token.encode() in path.read_bytes()}
-    assert set(holders) == {Path("log").absolute(), Path(unquote(urlsplit(opened).path))}
+    own = [Path("log"), Path("arena-out/mlflow-links", str(os.getuid()))]
+    assert set(holders) == {*map(Path.absolute, own), Path(unquote(urlsplit(opened).path))}
     assert not any(mode & 0o077 for mode in holders.values())
 
 
@@ -153,10 +163,9 @@ def test_the_link_lands_on_the_ranked_board_which_nobody_else_sees(page, board):
         link = re.search(r"board: (http\S+)\n", Path("log").read_text())[1]
         opened = Path("opened").read_text().strip()
         page.goto(opened)
-        page.get_by_role("button", name="Close", exact=True).last.click()  # MLflow's Assistant.
-        assert_ranked(page, board, "aligned_mse")
+        assert_ranked(page, board)
         for question in ("use", "training"):
-            expect(cells(page, f"recovered_in_{question}")).to_have_count(len(board))
+            expect(cells(page, f"recovered_in_{question}").first).to_be_in_viewport()
         assert page.url.partition("#")[0] == link.partition("?")[0]
         assert page.evaluate("document.cookie.includes('arena')") is False
         page.context.clear_cookies()
@@ -165,18 +174,21 @@ def test_the_link_lands_on_the_ranked_board_which_nobody_else_sees(page, board):
             page.goto("about:blank")
             page.goto(address)
             assert_ranked(page, board)
-            follow(page, "Ranked view")
-            assert_ranked(page, board, "aligned_mse")
         for track in (*TRACKS[1:], TRACKS[0]):
             follow(page, f"{track} track")
             expect(page.get_by_text(f"smoke {track} board").first).to_be_visible()
             score = "recognition" if track == "classes" else "aligned_mse"
             assert_ranked(page, board_json("--track", track), score)
-        page.get_by_text("Override saved view", exact=True).click()
         page.reload()
-        expect(cells(page, "aligned_mse")).to_have_count(len(board))
+        assert_ranked(page, board)
         everything = page.get_by_role("link", name="All matches").get_attribute("href")
-        page.get_by_text("topk", exact=True).click()
+        page.get_by_role("link", name="topk ·").click()
+        page.get_by_text("Show more").first.click()
+        expect(page.get_by_text("the strongest attack")).to_have_count(2)
+        expect(page.get_by_alt_text("Curves")).not_to_have_js_property("naturalWidth", 0)
+        page.go_back()
+        assert_ranked(page, board)
+        page.go_forward()
         server, one = (
             page.url.partition("#")[0],
             page.get_by_text("linear, seed 0").get_attribute("href"),
@@ -225,7 +237,7 @@ def test_the_report_opens_offline_and_leads_to_every_track(page, board, width):
 
 
 @pytest.mark.parametrize("width", [390, 1280])
-def test_the_site_leads_from_board_to_board_and_to_the_records(page, width):
+def test_the_site_leads_from_its_chart_to_every_board_and_entry(page, width):
     with tarfile.open(ROOT / "tests/fixtures/release-2/saved.tar.xz") as saved:
         saved.extractall("saved", filter="data")
     records = shutil.copytree(OURS, "saved/records", dirs_exist_ok=True)
@@ -233,27 +245,32 @@ def test_the_site_leads_from_board_to_board_and_to_the_records(page, width):
     page.context.set_offline(True)
     page.set_viewport_size({"width": width, "height": 800})
     page.goto(Path("site/index.html").absolute().as_uri())
-    first, *others = load_references(records)
-    assert others and any(reference.records for reference in (first, *others))
-    for reference in (*others, first):
-        page.get_by_role("link", name=reference.about.title, exact=True).click()
+    references = load_references(records)
+    assert len(page.inner_text("body").split()) < 1500
+    expect(page.locator(".found")).to_be_in_viewport()
+    expect(page.locator(".chart .bar").first).to_be_in_viewport()
+    for bar in page.locator(".bar:has(i)").all():
+        drawn = bar.locator("i").bounding_box()["width"] / bar.bounding_box()["width"]
+        assert drawn == pytest.approx(float(bar.inner_text().rstrip("%")) / 100, abs=0.02)
+    assert_whole(page, width)
+    for reference in references:
+        page.locator("nav").get_by_role("link", name=reference.about.title, exact=True).click()
         expect(page.locator("nav b")).to_have_text(reference.about.title)
         expect(page.locator(".finding").first).to_be_in_viewport()
         names = [row["defense"] for board in reference.boards for row in board.rows]
-        assert page.locator(".board td.name").all_inner_texts() == names
+        assert page.locator(".board td.name a").all_inner_texts() == names
         hidden = "all => all.filter(box => box.scrollWidth > box.clientWidth).length"
         assert page.locator(".scroll:has(.board)").evaluate_all(hidden) == 0
-        for summary in page.locator("summary").all():
-            summary.click()
-        expect(page.locator("details pre:visible")).to_have_count(
-            sum(len(record.runs) for record in reference.records)
-        )
-        links = page.locator("details a, .links a").evaluate_all("all => all.map(a => a.pathname)")
-        assert len(links) >= len(reference.records)
-        assert all(Path(unquote(link)).is_file() for link in links)
-        assert page.locator("figure img").count() >= len(names)
-        assert all(page.evaluate("[...document.images].map(image => image.naturalWidth)"))
-        assert fits(page, width)
+        assert_whole(page, width)
+        for record in reference.of_role("defense")[:2]:
+            page.get_by_role("link", name=record.entry.label, exact=True).first.click()
+            section = page.locator("section:target")
+            expect(section.locator("h2")).to_be_in_viewport()
+            assert section.locator("pre").first.inner_text() == record.runs[0].command
+            pictured = sum(bool(run.picture) for run in record.runs)
+            assert section.locator("figure img").count() >= pictured
+            assert_whole(page, width)
+            page.go_back()
     assert page.outside == []
 
 

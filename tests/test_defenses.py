@@ -53,8 +53,9 @@ def test_top_k_ignores_the_rest_of_the_batch(keep, count):
 
 
 @pytest.mark.slow
-def test_distance_correlation_equals_the_dcor_packages():
-    import dcor  # Its first import compiles for up to a minute.
+def test_distance_correlation_equals_the_dcor_packages(monkeypatch):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # Its import would compile for up to a minute.
+    import dcor
 
     x = torch.rand(40, 30)
     for z in (torch.randn(40, 7), x[:, :10].square(), 1e-4 * x, 1000 + x):

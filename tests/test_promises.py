@@ -142,4 +142,4 @@ def test_an_old_board_loses_nothing_when_a_new_run_shares_its_folder(fixture, ca
     assert len(after) == len(last_played("arena-out", old.info.id).roster.matches) > 0
     assert fixture is FIRST or {run.info.run_id for run in after} < before
     ranked = logged.runs(f"activations board ({old.info.id})")
-    assert {run.info.run_name for run in ranked} == {row["defense"] for row in rows}
+    assert {run.data.tags["defense"] for run in ranked} == {row["defense"] for row in rows}

@@ -5,17 +5,25 @@ import math
 import re
 import shlex
 import shutil
+import subprocess
 from contextlib import chdir
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from PIL import Image
 
-from arena import Attack, Defense, InputError
+from arena import Attack, Defense, InputError, results
 from arena.cli.main import main
+from arena.data.splits import Splits
+from arena.engine.planning import resolution
 from arena.engine.planning.board_ids import board_id
 from arena.engine.planning.resolution import Choices
 from arena.engine.protocol.loading import load_protocol
-from arena.engine.tournament import Tournament
+from arena.engine.protocol.studies import read_variants
+from arena.engine.stages.graph import ResolvedProtocol
+from arena.leaderboards.reference.address import project_address
 from arena.leaderboards.reference.board import load_reference, load_references
 from arena.leaderboards.reference.records import as_bytes, read_record
 from arena.leaderboards.reference.site import table_of
@@ -24,6 +32,7 @@ from arena.plugins.entrants import resolve
 from support import (
     HOSTILE_NAMES,
     SilentPublisher,
+    program,
     tiny_reference,
     write_plugin,
 )
@@ -148,7 +157,7 @@ def test_a_submission_is_ranked_without_the_others_and_then_verified(tiny, capsy
     changed = {path for path, content in before.items() if files()[path] != content}
     assert changed == {Path("records/tiny/.arena/files.json")}
     command("site")
-    page = Path("site/index.html").read_text()
+    page = "".join(path.read_text() for path in Path("site").glob("*.html"))
     assert "entered by A submitter" in page and "pwned" not in page and "<script" not in page
 
     record = shutil.copytree(record.parent, Path("stolen")) / record.name
@@ -283,18 +292,95 @@ def test_a_submission_gathers_its_tracks_and_is_one_file(tiny, capsys):
     assert "must be one file" in capsys.readouterr().err
 
 
-def test_the_site_says_what_was_not_played_and_its_links_lead_to_files(tiny):
+def test_the_site_says_what_was_not_played_and_its_links_lead_to_files(tiny, capsys):
     command("site")
-    page = Path("site/index.html").read_text()
+    assert "will lack one" in capsys.readouterr().err
+    pages = {path.name: path.read_text() for path in Path("site").glob("*.html")}
+    page, reference = pages["tiny.html"], load_reference("tiny", "records")
     assert "Not played on this track: dropout." in page
     assert f"Not played on this track: {TUNED}, dropout." in page
-    links = re.findall(r'href="(?!data:|#)([^"]+)"', page)
-    assert len(links) > 6 and all(Path("site", link).is_file() for link in links)
-    reference = load_reference("tiny", "records")
+    links = re.findall(r'href="(?!data:|#)([^"#]+)#?([^"]*)"', "".join(pages.values()))
+    assert len(links) > 6 and all(Path("site", link).is_file() for link, _ in links)
+    assert all(f'id="{anchor}"' in pages[link] for link, anchor in links if anchor)
     pictured = sum(len(b.rows) + len(b.track.galleries[0].once) for b in reference.boards)
     assert page.count("data:image/png") == pictured
-    order = ['class="finding"', "Plot: trade-off", '<table class="board"', "image/png", "@misc"]
+    order = ['class="finding"', '<table class="board"', "Plot: trade-off", "image/png", "@misc"]
     assert sorted(order, key=page.index) == order
+    assert "https:" not in pages["index.html"]
+    assert f"recovers {rows()['none']['recovered']:.0%} with no defense" in pages["index.html"]
+    low = min(search.chosen["scale"] for s in board().standings for search in s.searches)
+    for words in (f"scale = {low:g}", "The mean size of the noise", "Titcombe", "Not played."):
+        assert words in pages["defense-laplace.html"]
+    assert "topk" in pages["attack-l0.html"]
+
+    next(Path("records/tiny").glob("laplace*.json")).unlink()
+    command("site", "--address", "https://me:secret@example.org/lab/arena.git")
+    assert not Path("site/defense-laplace.html").exists()
+    page = Path("site/index.html").read_text()
+    assert "url    = {https://example.org/lab/arena}" in page and "secret" not in page
+    assert "git clone https://example.org/lab/arena " in page
+
+
+@pytest.mark.parametrize(
+    ("remote", "address"),
+    [
+        ("git@example.org:lab/arena.git", "https://example.org/lab/arena"),
+        ("ssh://git@example.org:22/lab/arena", "https://example.org/lab/arena"),
+        ("https://token@example.org:8443/lab/arena.git/", "https://example.org:8443/lab/arena"),
+        ("/srv/git/arena.git", None),
+        ("https://example.org/a; rm -r b", None),
+    ],
+)
+def test_the_address_is_that_of_the_repository_which_tracks_the_records(remote, address):
+    folder = tiny_reference()
+    for words in (["init", "-q"], ["remote", "add", "origin", remote]):
+        subprocess.run([program("git"), *words], check=True)
+    assert project_address(folder) is None
+    subprocess.run([program("git"), "add", folder], check=True)
+    assert project_address(folder) == address
+
+
+def test_an_entry_may_have_other_seeds_and_an_attack_meets_them_all(tiny, published):
+    shutil.copytree(published / "arena-out", "arena-out")
+    play("-d", "dropout", "--track", "activations", "--seeds", 1, "--publish")
+    play("-d", "topk", "--track", "activations", "--seeds", 3, "--publish")
+    Path("sharp.py").write_text(SHARP)
+    play("--plugin", "sharp.py", "-a", "sharp", "--by", "Carol", "--publish")
+    assert {name: (row["seeds"], row["attack"]) for name, row in rows().items()} == {
+        name: (seeds, "sharp")
+        for name, seeds in {"none": 3, "topk": 3, TUNED: 2, "dropout": 1}.items()
+    }
+
+
+def test_a_folder_in_any_order_gives_the_archives_board_and_is_never_named(monkeypatch, digits):
+    names = [f"Person {letter}" for letter in "abcdefghij"]
+    images = digits.pixels[::12].expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
+    labels = digits.labels[::12].tolist()
+    parts = {"train": [i for i in range(len(labels)) if i % 5], "test": range(0, len(labels), 5)}
+    for part, members in parts.items():
+        for place, i in enumerate(np.random.default_rng(0).permutation(members)):
+            (folder := Path("my copy", part, names[labels[i]])).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(images[i]).save(folder / f"{place}.png")
+
+    def archive(root, train, download):
+        own = list(parts["train" if train else "test"])
+        return SimpleNamespace(data=images[own], targets=[labels[i] for i in own], classes=names)
+
+    monkeypatch.setattr("torchvision.datasets.CIFAR10", archive)
+    monkeypatch.setattr("arena.engine.tournament.Publisher", SilentPublisher)
+    home = tiny_reference()
+    (home / "tiny.toml").write_text(
+        'extends = "smoke"\nattacks = ["linear"]\ndefenses = []\n[data]\nname = "cifar10"\n'
+    )
+    (home / "about.toml").write_text('title = "T"\nprotocol = "tiny.toml"\npictures = false')
+    play("-d", "none", "--data", "my copy", "--track", "activations", "--publish")
+    kept = b"".join(files().values())
+    assert b"my copy" not in kept and b"Person" not in kept and b"PNG" not in kept
+    (record,) = load_reference("tiny", "records").records
+    with chdir(home):
+        assert main([*shlex.split(record.runs[0].command)[1:], "--serial"]) == 0
+        again = results().board("activations")["aligned_mse"]
+    assert again.tolist() == pytest.approx([rows()["none"]["aligned_mse"]], rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -337,7 +423,7 @@ def test_other_images_and_closed_boards_are_refused(tiny, capsys):
 
 
 @OURS
-def test_our_records_are_of_todays_code_and_all_ranked(reference):
+def test_our_records_are_of_todays_code_and_all_ranked(reference, monkeypatch):
     """If this fails after an edit to a built-in, play its records again with --publish."""
     protocol = load_protocol(reference.protocol)
     listed = resolve(Defense, protocol.defenses, protocol.defaults)
@@ -350,10 +436,21 @@ def test_our_records_are_of_todays_code_and_all_ranked(reference):
             assert today.version == record.entry.version
     assert all(row["rank"] for board in reference.boards for row in board.rows)
     assert all(as_bytes(record) == reference.file(record.file) for record in reference.records)
-    if not reference.about.closed:
-        resolved = Tournament(reference.protocol, {}, Choices(defenses=[]), "out").plan.resolved
+    if reference.info:
+        # The record of the images stands in for them, so that nothing is downloaded.
+        monkeypatch.setattr(Splits, "fingerprint", reference.info.fingerprint)
+        (variant,) = read_variants(reference.protocol, {})
+        models = resolution._models(variant.protocol, Choices())
+        training = variant.protocol.training
+        trained = training.model_copy(update={"epochs": reference.info.epochs, "min_steps": 0})
+        resolved = ResolvedProtocol(
+            protocol=variant.protocol.model_copy(update={"training": trained}),
+            splits=Splits.__new__(Splits),
+            models=models,
+            scores={},
+            variant="",
+        )
         assert board_id(resolved) == reference.info.id
-        assert {
-            "accuracy",
-            *(b.track.name for b in reference.boards),
-        } <= reference.about.tolerance.keys()
+        tracks = {board.track.name for board in reference.boards}
+        assert {"accuracy", *tracks} <= reference.about.tolerance.keys()
+    assert not any("--set" in run.command for one in reference.records for run in one.runs)

@@ -9,15 +9,21 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from matplotlib.figure import Figure
 
 from arena import results
 from arena.cli.main import main
 from arena.defenses.laplace import Laplace
+from arena.leaderboards.pages.curves import tuning_curves
 from arena.leaderboards.pages.report import Report
+from arena.leaderboards.pages.saving import save_reports
 from arena.leaderboards.tables import explaining
 from arena.leaderboards.tables.finding import finding
 from arena.leaderboards.tables.formats import as_latex
 from arena.leaderboards.tables.listing import COSTS, Listing, board_table
+from arena.leaderboards.tables.wording import ACCURACY, number, over_seeds
 from arena.ranking.boards import boards_of
 from support import HOSTILE_NAMES, match, program, ranked
 
@@ -53,6 +59,7 @@ def test_the_printed_command_gives_this_board_or_says_why_none_can(arena, capsys
             "0.0200 for the best defense, a; 0.0100 with no defense; 0.0600 for a",
         ),
         ([match("a", mse=0.02), match("b", mse=0.07)], "Against b, no attack did better"),
+        ([match("a", mse=0.0101)], "No defense within the budgets is surely more private"),
         ([match("b", mse=0.07, accuracy=0.5)], "Every defense is over budget"),
         ([match("none", mse=0.07), match("b", mse=0.08)], "ranks nothing"),
         ([match("none", status="failed")], "No entry is complete"),
@@ -97,6 +104,42 @@ def test_two_seeds_give_their_range_and_a_long_board_says_what_it_leaves_out():
     assert b"Bars show" not in files["report.html"]
     drawn = base64.b64decode(re.search(rb'<img alt="Plot[^,]+,([^"]+)', files["report.html"])[1])
     assert b"6 more; see the table" in drawn
+
+
+@given(st.lists(st.floats(0, 1), min_size=2, max_size=6))
+def test_no_interval_of_an_accuracy_passes_0_or_100_per_cent(values):
+    for text in (over_seeds(ACCURACY, values), number(ACCURACY, max(values), 0.4 * max(values))):
+        mean, *rest = map(float, re.findall(r"[\d.]+", text))
+        ends = [mean - rest[0], mean + rest[0]] if "±" in text else rest
+        assert all(-0.11 <= end <= 100.11 for end in ends)
+
+
+def test_a_tie_is_explained_by_its_own_scores():
+    played = [match("none"), match("a", mse=0.02), match("b", mse=0.021)]
+    notes = board_table(ranked(played)[0]).notes
+    assert any("ranked 1 score from 0.0200 to 0.0210" in note for note in notes)
+
+
+def test_every_seeds_search_is_joined_and_ringed(arena):
+    (board,) = boards_of(arena.play(["laplace(scale=tune)"], seeds=2).played)
+    tuned, axes = [s for s in board.standings if s.searches], Figure().add_subplot()
+    legend = tuning_curves(tuned, board, axes)
+    assert [name for _, name in legend[1:3]] == ["seed 0", "seed 1"]
+    first, second, rings, *_ = axes.lines
+    assert first.get_linestyle() != second.get_linestyle() != "None"
+    for line, ring in zip((first, second), rings.get_xydata().tolist(), strict=True):
+        assert ring in line.get_xydata().tolist()
+
+
+def test_the_reports_and_plots_of_a_study_are_titled_by_what_varies(arena, without_plots):
+    boards = arena.play(model__cut=[1, 2], training__clients=[1, 2]).boards
+    save_reports(boards)
+    pages = (page.read_text() for page in arena.out.glob("reports/*/report.html"))
+    assert {re.search("<h1>(.*)</h1>", page)[1] for page in pages} == {
+        f"smoke with model.cut={cut}, training.clients={n}" for cut in (1, 2) for n in (1, 2)
+    }
+    headings = re.findall("<h3>(.* against .*)</h3>", (arena.out / "report.html").read_text())
+    assert len(set(headings)) == len(headings) > 1
 
 
 @pytest.mark.slow

@@ -1,3 +1,4 @@
+import math
 import shutil
 import socket
 import sqlite3
@@ -10,7 +11,6 @@ import pytest
 from arena import tournament
 from arena.cli.main import main
 from arena.leaderboards.mlflow import database
-from arena.leaderboards.mlflow.server import claim_port
 from arena.leaderboards.mlflow.tracking import Tracking
 from arena.offline import silence_mlflow
 from support import HOSTILE_NAMES, Logged, background, wait_for, write_plugin
@@ -46,7 +46,9 @@ def test_one_folder_through_new_entries_edits_crashes_and_a_move():
     assert len(logged.client.get_metric_history(run.info.run_id, "train.loss")) == 2
 
     assert run.info.end_time - run.info.start_time == round(1000 * run.data.metrics["seconds"])
-    (topk,) = (row for row in logged.runs("activations board") if row.info.run_name == "topk")
+    (topk,) = (
+        row for row in logged.runs("activations board") if row.data.tags["defense"] == "topk"
+    )
     assert topk.data.params["keep"] == "0.15"
     shutil.rmtree(out / "mlflow-artifacts")
     play(out, ["topk"])
@@ -56,12 +58,15 @@ def test_one_folder_through_new_entries_edits_crashes_and_a_move():
     # As a driver leaves things when it is killed while logging.
     logged.client.update_run(run.info.run_id, status="RUNNING")
     logged.client.create_run(run.info.experiment_id, tags=run.data.tags)
+    ids = {run.info.run_id for run in newest_first}
     write_plugin("hers.py", "raise ValueError", HOSTILE_NAMES[0])
     play(out, [HOSTILE_NAMES[0]], plugins=[plugin])
     assert sorted(r.info.status for r in logged.matches()) == ["FAILED", "FINISHED", "FINISHED"]
     assert logged.ranks()[HOSTILE_NAMES[0]] is None
-    (row,) = (r for r in logged.runs("activations board") if "rank" not in r.data.metrics)
-    assert (row.info.status, "mse" in row.data.metrics) == ("FINISHED", False)
+    assert {run.info.run_id for run in logged.runs("activations board")} == ids
+    row = min(logged.runs("activations board"), key=lambda run: run.info.start_time)
+    assert (row.info.status, math.isnan(row.data.metrics["mse"])) == ("FINISHED", True)
+    assert row.info.run_name == f"INCOMPLETE: {HOSTILE_NAMES[0]}"
     assert "ValueError" in row.data.tags["notes"]
     for finished in (r for r in logged.matches() if r.info.status == "FINISHED"):
         assert len(logged.client.get_metric_history(finished.info.run_id, "mse")) == 1
@@ -71,10 +76,32 @@ def test_one_folder_through_new_entries_edits_crashes_and_a_move():
     shutil.move(out, "moved")
     assert Logged(Path("moved").absolute()).artifacts() == {
         "reconstructions.png",
+        "curves.png",
         "report.html",
         "plots",
         "tables",
     }
+
+
+@pytest.mark.slow
+def test_a_row_keeps_its_run_and_a_track_goes_with_its_last_attack():
+    def names():
+        return {run.info.run_id: run.info.run_name for run in logged.runs("activations board")}
+
+    def play_tuned(**options):
+        choices = {"defenses": ["laplace(scale=tune)"], "attacks": ["linear", "pcat"]}
+        return tournament("smoke", **choices, serial=True, **options)
+
+    chosen = play_tuned().board().set_index("defense").parameters["laplace(scale=tune)"]
+    logged = Logged(Path("arena-out").absolute())
+    before = names()
+    assert any(f"laplace(scale={chosen['scale']:g}) · " in name for name in before.values())
+    assert main(["drop", "-d", "laplace(scale=tune)"]) == 0
+    play_tuned(seeds=2)
+    assert names().keys() == before.keys() and names() != before
+    assert len(logged.runs("watched board")) == 2
+    assert main(["drop", "-a", "pcat"]) == 0
+    assert not any("watched" in one.name for one in logged.client.search_experiments())
 
 
 def garble_a_table(file):
@@ -95,19 +122,19 @@ def leave_half_made(file):
 
 
 @pytest.mark.slow
-def test_a_bad_database_is_set_aside_and_every_board_is_rebuilt(capsys):
+def test_a_bad_or_deleted_database_is_replaced_and_every_board_is_rebuilt(capsys):
     play("out", [], settings={"training.epochs": 1})
     play("out", ["topk"])
     for count, harm in enumerate(
-        [leave_half_made, garble_a_table, lambda f: f.write_text("?" * 99)]
+        [leave_half_made, garble_a_table, lambda f: f.write_text("?" * 99), Path.unlink]
     ):
         # Under a new name, since MLflow checks a database only once per process.
         out = shutil.copytree("out", Path(f"copy{count}").absolute())
         harm(out / "mlflow.db")
-        harmed = (out / "mlflow.db").stat().st_ino
+        harmed = [file.stat().st_ino for file in out.glob("mlflow.db")]
         play(out, ["topk"])
-        assert "It is rebuilt" in capsys.readouterr().err
-        assert [p.stat().st_ino for p in out.glob("mlflow-damaged-*/mlflow.db")] == [harmed]
+        assert ("It is rebuilt" in capsys.readouterr().err) == bool(harmed)
+        assert [p.stat().st_ino for p in out.glob("mlflow-damaged-*/mlflow.db")] == harmed
         tracking = Tracking(out)
         matches = [e for e in tracking.client.search_experiments() if " matches " in e.name]
         assert sorted(len(list(tracking.runs(one))) for one in matches) == [1, 2]
@@ -151,7 +178,7 @@ def test_a_server_that_is_down_holds_nothing_up_and_is_filled_in_later(monkeypat
 @pytest.mark.slow
 def test_two_folders_make_one_board_without_their_pictures(tmp_path, digits, monkeypatch, capsys):
     (tmp_path / "server").mkdir()
-    with claim_port(None) as free:
+    with socket.create_server(("127.0.0.1", 0)) as free:
         port, own = free.getsockname()[1], (digits.pixels[::10], digits.labels[::10])
     silence_mlflow()
     monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
@@ -164,7 +191,7 @@ def test_two_folders_make_one_board_without_their_pictures(tmp_path, digits, mon
         play("hers", ["topk"], data=own)
         logged = Logged(tmp_path)
         assert len(logged.matches()) == 3
-        assert logged.artifacts() == {"report.html", "plots", "tables"}
+        assert logged.artifacts() == {"report.html", "plots", "tables", "curves.png"}
         shared = logged.ranks()
         (report,) = (tmp_path / "server").rglob("report.html")
         assert "dropout" in report.read_text()

@@ -8,17 +8,18 @@ import pytest
 from starlette.responses import PlainTextResponse
 
 from arena.errors import InputError
-from arena.leaderboards.mlflow import server
+from arena.leaderboards.mlflow import address, server
 
 
 @pytest.fixture
-def started(monkeypatch):
+def started(monkeypatch, tmp_path):
     monkeypatch.setattr(server, "_mlflow_app", lambda _: PlainTextResponse("images"))
 
     @contextmanager
-    def start():
-        with server.claim_port(None) as listener, server.serving(None, listener) as (link, _):
-            yield urlsplit(link)
+    def start(port=None):
+        claimed = address.claim(tmp_path, port)
+        with claimed.listener, server.serving(None, claimed):
+            yield urlsplit(claimed.link)
 
     return start
 
@@ -52,6 +53,21 @@ def test_only_the_link_and_then_its_cookie_let_anyone_in(started):
             assert b"images" not in body
 
 
-def test_a_claimed_port_stays_claimed():
-    with server.claim_port(None) as listener, pytest.raises(InputError, match="Cannot listen"):
-        server.claim_port(listener.getsockname()[1])
+def test_a_link_lasts_and_its_token_stays_on_its_port(started, tmp_path, capsys):
+    with started() as link:
+        cookie = ask(link, f"/?{link.query}")[1]["Set-Cookie"]
+        with started() as second:
+            assert (second.port != link.port, second.query != link.query) == (True, True)
+        assert f"Port {link.port} is taken" in capsys.readouterr().err
+        with pytest.raises(InputError, match="Cannot listen"):
+            address.claim(tmp_path, link.port)
+    with started() as again:
+        assert (again, "Max-Age" in cookie) == (link, True)
+        assert ask(again, "/", {"Cookie": cookie.partition(";")[0]})[0] == 200
+    with started(second.port) as moved:
+        assert moved.query not in (link.query, second.query)
+    (file,) = tmp_path.glob("mlflow-links/[0-9]*")
+    assert file.stat().st_mode & 0o077 == 0
+    file.chmod(0o644)
+    with started() as exposed:
+        assert exposed.query != moved.query

@@ -87,6 +87,8 @@ def test_the_students_walk_beside_her_own_attacks_and_defenses(installed):
     Path("brief.toml").write_text(
         'extends = "smoke"\ndefenses = ["ressfl"]\nattacks = ["refiner", "gmi", "brepmi", "sdar"]'
     )
+    # The first run alone starts Ray, which would take most of the others' time.
+    page = page.replace("run quickstart --plugin", "run quickstart --serial --plugin")
     output = installed.follow(page.replace("quickstart", "brief.toml"))
     assert "channel_drop: ok" in output
     _, sweep, *_ = re.findall(r"^\d+ stages: (\d+) run, \d+ cached, 0 failed$", output, re.M)
@@ -124,6 +126,7 @@ def test_the_walk_of_a_defense_that_learns_its_message(installed):
 def test_the_walk_of_a_model_that_was_trained_elsewhere(installed):
     page = (ROOT / "docs" / "trained-model.md").read_text()
     Path("brief.toml").write_text('extends = "smoke"\nattacks = ["linear"]\nmodel.width = 0.5')
+    page = page.replace("run quickstart", "run --serial quickstart", 1)
     output = installed.follow(page.replace("quickstart", "brief.toml"))
     assert "Absent, trained(" in output
     board = json.loads(installed.shell("arena board --format json"))
@@ -170,8 +173,8 @@ def test_the_walk_from_a_new_file_to_a_verified_record(installed):
         "topk",
         "jitter(strength=tune)",
     }
-    site = Path("site/index.html").read_text()
-    assert "defense entered by Your name" in site and "attack entered by Your name" in site
+    for role, name in (("defense", "jitter"), ("attack", "neighbours")):
+        assert f"{role} was entered by Your name" in Path(f"site/{role}-{name}.html").read_text()
 
 
 def test_an_installed_package_brings_its_defense(installed):
@@ -179,4 +182,4 @@ def test_an_installed_package_brings_its_defense(installed):
     installed.install(ROOT / "examples" / "arena-quantize")
     output = installed.shell("arena run smoke -a linear -d 'quantize(step=2)'")
     assert "quantize(step=2.0)" in output
-    assert output.endswith("20 stages: 20 run, 0 cached, 0 failed\n")
+    assert re.search(r"(\d+) stages: \1 run, 0 cached, 0 failed\n$", output)

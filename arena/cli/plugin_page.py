@@ -2,12 +2,12 @@
 
 import dataclasses
 import inspect
-import re
 import typing
 from collections.abc import Iterator
 
 from arena.api.attack import Attack
 from arena.api.defense import HOOKS, Defense
+from arena.plugins.documents import facts_of, meanings_of
 from arena.plugins.identity import literal
 from arena.plugins.ranges import declared
 from arena.plugins.registry import KINDS, registered, summary_of
@@ -31,11 +31,14 @@ def signature(name: str, plugin: type) -> str:
 
 
 def _facts(plugin: type) -> Iterator[tuple[str, str]]:
-    yield from re.findall(r"^\s*(Source|Against|Cost): (.+)$", plugin.__doc__ or "", re.MULTILINE)
+    yield from facts_of(plugin).items()
+    meanings = meanings_of(plugin)
     for field in dataclasses.fields(plugin):
+        words = [meanings.get(field.name)]
         if typing.get_origin(field.type) is typing.Literal:
-            choices = (f"`{literal(choice)}`" for choice in typing.get_args(field.type))
-            yield f"`{field.name}`", ", ".join(choices)
+            words.append(", ".join(f"`{literal(one)}`" for one in typing.get_args(field.type)))
+        if any(words):
+            yield f"`{field.name}`", " ".join(filter(None, words))
     if issubclass(plugin, Attack):
         view, track = view_of(plugin), track_of(plugin).name
         yield "Attacker", f"{inspect.getdoc(view)} (`{view.__name__}`, {track} track)"

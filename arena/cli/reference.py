@@ -12,6 +12,7 @@ from arena.cli.options import (
     Columns,
     Defenses,
     Force,
+    Int,
     Out,
     Records,
     Repeated,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from arena.leaderboards.reference.submissions import Submission
 
 MISMATCH = 3
+Copy = Annotated[str | None, Parameter(help="A copy of these images, in place of the download.")]
 main = App(help="Show the reference boards, or join one.", version_flags=())
 
 
@@ -57,14 +59,28 @@ def show(
 
 
 @main.command
-def site(*, to: str = "site", records: Records = None, force: Force = False) -> int:
-    """Build the boards' pages from their records, in the folder that --to names."""
+def site(
+    *, to: str = "site", address: str | None = None, records: Records = None, force: Force = False
+) -> int:
+    """Build the boards' pages from their records.
+
+    Args:
+        to: The folder for the pages.
+        address: The web address of the records' repository, if not that of its git remote.
+    """
+    from arena.leaderboards.reference.address import project_address
     from arena.leaderboards.reference.board import load_references
-    from arena.leaderboards.reference.site import INDEX, build_site
+    from arena.leaderboards.reference.site import INDEX, build_site, site_patterns
     from arena.store.folder import Folder
 
-    folder = Path(to).expanduser()
-    Folder(folder, force, private=False).write(build_site(load_references(records)))
+    folder, references = Path(to).expanduser(), load_references(records)
+    if not (address := project_address(references[0].folder, address)):
+        notice(
+            "The records are in no git repository with a web address, so the citation and the "
+            "steps to submit will lack one. Give it with --address"
+        )
+    patterns = [pattern for one in references for pattern in site_patterns(one.name)]
+    Folder(folder, force, private=False).write(build_site(references, address), patterns)
     print(f"Site: {folder / INDEX}")
     return 0
 
@@ -80,7 +96,9 @@ def play(
     by: str | None = None,
     track: Repeated = (),
     to: str = "submission",
-    data: str | None = None,
+    seeds: Int | None = None,
+    data: Copy = None,
+    source_data: Copy = None,
     publish: bool = False,
     serial: Serial = False,
     records: Records = None,
@@ -96,9 +114,10 @@ def play(
         by: Whom the board should credit.
         track: Only this track; repeatable.
         to: The folder for your record.
-        data: A copy of the board's images.
+        seeds: How many seeds a defense plays, if not the protocol's.
         publish: For maintainers: put it on the board.
     """
+    from arena.leaderboards.reference.address import project_address
     from arena.leaderboards.reference.board import MAINTAINERS, load_reference
     from arena.leaderboards.reference.records import RECORD_FILES
     from arena.leaderboards.reference.site import INDEX, build_site, site_patterns, table_of
@@ -111,6 +130,8 @@ def play(
     require(publish or reference.info is not None, f"{reference.name} has no records yet")
     require(bool(defense or attack), "Name a defense with -d, or an attack: -a")
     require(not (attack and track), "An attack has its own track; drop --track")
+    require(not (attack and seeds), "An attack plays the seeds of each entry; drop --seeds")
+    require(seeds is None or seeds >= 1, "--seeds starts at 1")
     by = by or MAINTAINERS
     require(publish or by != MAINTAINERS, "Say whom the board should credit: --by NAME")
     home = Path(to).expanduser()
@@ -121,8 +142,10 @@ def play(
     from arena.engine.refereeing import Referee  # torch is slow to import.
 
     source = Path(plugin).expanduser() if plugin else None
-    referee = Referee(reference, out, source, by, data, serial, force)
-    submission = referee.attack(attack, defense) if attack else referee.defend(defense, track)
+    referee = Referee(reference, out, source, by, data, source_data, serial, force)
+    submission = (
+        referee.attack(attack, defense) if attack else referee.defend(defense, track, seeds)
+    )
     if publish:
         return _publish(submission, force, renew=UNDEFENDED in defense and not attack)
     joined = submission.on_board()
@@ -130,7 +153,10 @@ def play(
         formats.print_table(table_of(joined, ranked))
     for path in submission.write(folder):
         print(f"Record: {shlex.quote(str(path))}")
-    pages.write(build_site([joined]), replacing=site_patterns(reference.name))
+    pages.write(
+        build_site([joined], project_address(reference.folder)),
+        replacing=site_patterns(reference.name),
+    )
     print(f"The board with your entry: {pages.path / INDEX}")
     if _report(submission, "Mismatch"):
         notice("Your ranks may be off. Compare your versions with constraints.txt")
@@ -145,6 +171,8 @@ def verify(
     /,
     *,
     out: str | None = None,
+    data: Copy = None,
+    source_data: Copy = None,
     serial: Serial = False,
     records: Records = None,
     force: Force = False,
@@ -165,7 +193,8 @@ def verify(
 
     plugin = path.parent / claimed.source if claimed.source else None
     with tempfile.TemporaryDirectory() as fresh:  # It has no cache, so everything is played.
-        referee = Referee(reference, out or fresh, plugin, claimed.by, serial=serial, force=force)
+        place = out or fresh
+        referee = Referee(reference, place, plugin, claimed.by, data, source_data, serial, force)
         return _publish(referee.replay(claimed), force)
 
 

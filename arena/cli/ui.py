@@ -26,10 +26,11 @@ def main(
     """Browse the board in MLflow.
 
     Args:
-        port: The port to listen on, if not any free one.
+        port: The port to listen on from now on. A new port gets a new link.
         no_browser: Only print the link.
     """
-    from arena.leaderboards.mlflow.server import claim_port, serving
+    from arena.leaderboards.mlflow.address import claim
+    from arena.leaderboards.mlflow.server import serving
     from arena.leaderboards.publishing import Publisher
     from arena.ranking.studies import described, differences
     from arena.store.output import last_run
@@ -45,7 +46,9 @@ def main(
             print(f"{track} board{variant}: {link}", flush=True)
         return next(iter(links.values()))
 
-    with claim_port(port) as listener:
+    publisher.claim({played.info.id: () for played in run})
+    address = claim(output.folder, port)
+    with address.listener:
         publisher.finish(run)
         if not publisher.links:
             raise StageError("MLflow has no board to show")
@@ -58,12 +61,12 @@ def main(
         _keep_output_private()
         notice("Starting MLflow")
         with (
-            serving(publisher.tracking, listener) as (address, server),
+            serving(publisher.tracking, address) as server,
             # Only its owner can read it. Some browsers are kept out of /tmp.
             tempfile.NamedTemporaryFile("w", suffix=".html", dir=output.folder) as page,
             suppress(KeyboardInterrupt),
         ):
-            first = html.escape(show(address))
+            first = html.escape(show(address.link))
             notice("Press Ctrl-C to stop")
             if not no_browser:  # Everyone can read a command line, so it gets a file's name.
                 print(_REDIRECT.format(first), file=page, flush=True)

@@ -148,3 +148,18 @@ class CelebA(Dataset):
             attributes=torch.tensor([marks[file] for file in identity]),
             crop=108,
         )
+
+
+@register("lfwcrop")
+@dataclass
+class LfwCrop(Dataset):
+    """13,233 cropped faces of 5,749 people (Huang et al., 2007; Sanderson and Lovell, 2009)."""
+
+    def load(self, root: Path) -> Any:
+        found = sorted((root / "lfwcrop_color" / "faces").glob("*_*.ppm"))
+        require(
+            bool(found),
+            f"LFWcrop is never downloaded for you. Unpack its lfwcrop_color.zip in {root}",
+        )
+        names, labels = np.unique([f.stem.rpartition("_")[0] for f in found], return_inverse=True)
+        return Listing(found, labels.tolist(), tuple(names.tolist()), [False] * len(found))

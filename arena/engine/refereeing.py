@@ -13,15 +13,18 @@ from typing import Any
 import torch
 
 from arena.api.attack import Attack
-from arena.api.defense import Defense
+from arena.api.defense import Defense, parts
 from arena.engine.planning.board_ids import board_id
 from arena.engine.planning.resolution import Choices
+from arena.engine.protocol.loading import load_table
 from arena.engine.protocol.studies import read_variants
+from arena.engine.protocol.values import as_toml
 from arena.engine.tournament import Tournament
 from arena.errors import StageError, require, unknown
 from arena.leaderboards.pages.pictures import stored_picture
 from arena.leaderboards.reference.board import MAINTAINERS, ReferenceBoard
 from arena.leaderboards.reference.records import (
+    Document,
     Record,
     RecordedRun,
     control_picture,
@@ -32,6 +35,7 @@ from arena.leaderboards.reference.records import (
 from arena.leaderboards.reference.submissions import Submission
 from arena.notices import without_paths
 from arena.plugins import registry
+from arena.plugins.documents import facts_of, meanings_of
 from arena.plugins.entrants import Entrant, resolve
 from arena.plugins.importing import load_file, sources_of
 from arena.plugins.trained import trained_part
@@ -39,7 +43,7 @@ from arena.ranking.commands import run_command
 from arena.ranking.standings import gather
 from arena.store.folder import Files
 from arena.store.output import StoredBoard
-from arena.store.records import UNDEFENDED, Entry, Match, Role, Search
+from arena.store.records import UNDEFENDED, BoardInfo, Entry, Match, Role, Search
 from arena.store.roster import Roster
 from arena.tracks.catalogue import TRACKS, attacks_by_track
 
@@ -52,13 +56,16 @@ class Referee:
     """The new entry must come from this one file."""
     by: str = MAINTAINERS
     data: str | None = None
+    source_data: str | None = None
+    """These are copies of the protocol's images."""
     serial: bool = False
     force: bool = False
     _played: StoredBoard = field(init=False)
     _files: Files = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._settings = {"data.name": self.data} if self.data else {}
+        copies = {"data.name": self.data, "data.source_data": self.source_data}
+        self._settings = {key: copy for key, copy in copies.items() if copy}
         self._plugins = [self.plugin] if self.plugin else []
         variants = read_variants(self.reference.protocol, self._settings, self._plugins)
         self._protocol = variants[0].protocol
@@ -86,19 +93,42 @@ class Referee:
         """Only the first track gets all the seeds, and any on which its matches count too."""
         return self._protocol.seeds if self._tracks[0] in _with_required([track]) else 1
 
-    def defend(self, defenses: Sequence[str], tracks: Sequence[str] = ()) -> Submission:
+    def defend(
+        self, defenses: Sequence[str], tracks: Sequence[str] = (), seeds: int | None = None
+    ) -> Submission:
         """Play each defense against the protocol's attacks."""
         for track in tracks:
             if track not in self._tracks:
                 raise unknown(f"track of {self.reference.name}:", track, self._tracks)
+        wanted = [track for track in self._tracks if track in _with_required(tracks) or not tracks]
+        return self._defend(defenses, {track: seeds or self._seeds(track) for track in wanted})
+
+    def _defend(self, defenses: Sequence[str], seeds: Mapping[str, int]) -> Submission:
         for one in resolve(Defense, defenses, self._protocol.defaults):
             self.reference.require_free("defense", one.label, one.version, self.by)
         records: list[Record] = []
-        for track in self._tracks:
-            if track in _with_required(tracks) or not tracks:
-                records += self._play("defense", track, defenses, self._protocol.attacks)
+        for track in (track for track in self._tracks if track in seeds):
+            records += self._play("defense", track, seeds[track], defenses, self._protocol.attacks)
         control, *others = _joined(records)
-        return Submission(self.reference, self._played.info, control, others, self._files)
+        return Submission(self.reference, self._info, control, others, self._files)
+
+    @property
+    def _info(self) -> BoardInfo:
+        """Describe the board as a stranger plays it, with the protocol's images and not copies."""
+        info, about = self._played.info, self.reference.about
+        named = load_table(self.reference.protocol).get("data", {})
+        own = {key: named[key] for key in ("name", "source_data") if key in named}
+        arguments = [about.protocol]
+        for key, copy in self._settings.items():
+            if key.removeprefix("data.") not in own:
+                arguments += ["--set", f"{key}={as_toml(copy)}"]
+        return replace(
+            info,
+            protocol=info.protocol | {"data": info.protocol["data"] | own},
+            arguments=arguments,
+            class_names=[] if about.pictures is False else info.class_names,
+            pictures_may_leave=about.pictures or info.pictures_may_leave,
+        )
 
     def attack(self, attack: str, labels: Sequence[str] = ()) -> Submission:
         """Play a new attack against these recorded defenses, or else against all of them."""
@@ -117,7 +147,7 @@ class Referee:
         for track in [tracks[0], *(name for name in tracks[1:] if self._has_runs(name))]:
             records += self._attack_on(track, attack, labels)
         submission = self.defend([], tracks[:1])
-        return replace(submission, info=self._played.info, records=_joined(records))
+        return replace(submission, records=_joined(records))
 
     def _has_runs(self, track: str) -> bool:
         return any(track in record.tracks for record in self.reference.of_role("defense"))
@@ -140,19 +170,23 @@ class Referee:
             for match in run.matches
             if match.search
         }
-        by_source: dict[str | None, list[str]] = {}
-        for record, _ in targets:
-            by_source.setdefault(record.source, []).append(record.entry.label)
-        for source, defenses in by_source.items():
+        alike: dict[tuple[int, str], list[str]] = {}
+        for record, run in targets:
+            alike.setdefault((run.seeds, record.source or ""), []).append(record.entry.label)
+        # The undefended model plays each time, and its last run is kept, so that has most seeds.
+        for (seeds, source), defenses in sorted(alike.items()):
             files = [self.reference.folder / source] if source else []
             with registry.setting_aside(Defense):  # Two records' plugins may have one name.
-                records = list(self._play("attack", track, defenses, [attack], files, settled))
+                records = list(
+                    self._play("attack", track, seeds, defenses, [attack], files, settled)
+                )
             yield from records
 
     def replay(self, claimed: Record) -> Submission:
         """Play a record again from its labels. The command in it is never run."""
         if claimed.entry.role == "defense":
-            again = self.defend([claimed.entry.label], [run.track for run in claimed.runs])
+            require(claimed.tracks <= {*self._tracks}, f"{claimed.file} names an unplayed track")
+            again = self._defend([claimed.entry.label], {r.track: r.seeds for r in claimed.runs})
         else:
             again = self.attack(claimed.entry.label, [entry.label for entry in claimed.opponents])
         if [record.entry.version for record in again.records] != [claimed.entry.version]:
@@ -164,13 +198,13 @@ class Referee:
         self,
         role: Role,
         track: str,
+        seeds: int,
         defenses: Sequence[str],
         attacks: Sequence[str],
         sources: Sequence[Path] = (),
         settled: Mapping[tuple[str, int], Search] | None = None,
     ) -> Iterator[Record]:
         """Yield a record with one run for each defense. `role` says whose record it is."""
-        seeds = self._seeds(track)
         plugins, settings = [*sources, *self._plugins], {**self._settings, "seeds": seeds}
         choices = Choices(
             defenses=defenses,
@@ -206,7 +240,8 @@ class Referee:
             matches = [m for m in on_record if (m.defense, m.attack) in pairs and m.seed < seeds]
             if failed := [match.error for match in matches if match.status != "done"]:
                 raise StageError(f"No record is written, as {entries[0].label} failed. {failed[0]}")
-            yield self._record(entries[0] if role == "defense" else entries[1], entries, matches)
+            record = self._record(entries[0] if role == "defense" else entries[1], entries, matches)
+            yield replace(record, documents=_documents(entrants))
 
     def _record(self, entry: Entry, entries: Sequence[Entry], matches: Sequence[Match]) -> Record:
         """`entries` has the defense and then its attacks. The record belongs to `entry`."""
@@ -237,10 +272,9 @@ class Referee:
 
     def _command(self, entries: Sequence[Entry], source: str | None, seeds: int) -> str:
         """Write the command as it would be typed in the board's folder."""
-        info, target = self._played.info, self.reference.record_in(f"{stem_of(entries[0])}.json")
+        info, target = self._info, self.reference.record_in(f"{stem_of(entries[0])}.json")
         plugins = sorted({*filter(None, [source, target.source if target else None])})
-        arguments = [self.reference.about.protocol, *info.arguments[1:]]
-        words = run_command(replace(info, plugins=plugins, arguments=arguments), entries, seeds)
+        words = run_command(replace(info, plugins=plugins), entries, seeds)
         return without_paths(shlex.join([*(words or []), "--board", info.id]))
 
     def _leak_as_undefended(self, matches: Sequence[Match]) -> bool:
@@ -261,7 +295,7 @@ class Referee:
         (standing,) = gather(track, Roster(entries, matches))
         target = f".{stem_of(entries[0])}" if entry.role == "attack" else ""
         name, match = f"{stem_of(entry)}{target}.{track.name}.png", standing.result.matches[0]
-        for gallery in track.galleries[:1]:
+        for gallery in track.galleries[:1] if self.reference.about.pictures is not False else ():
             figures = {name: gallery.each}
             for number, figure in enumerate(gallery.once if entry.label == UNDEFENDED else ()):
                 figures[control_picture(track.name, number)] = figure.pictures
@@ -282,6 +316,19 @@ def _joined(records: Iterable[Record]) -> list[Record]:
     for record in records:
         whole[record.entry.version] = record.joined(whole.get(record.entry.version))
     return list(whole.values())
+
+
+def _documents(entrants: Iterable[Entrant[Any]]) -> dict[str, Document]:
+    plugins = [one.plugin for one in entrants]
+    kinds = [
+        type(p) for one in plugins for p in (parts(one) if isinstance(one, Defense) else [one])
+    ]
+    return {
+        registry.name_of(kind): Document(
+            source=facts_of(kind).get("Source", ""), meanings=meanings_of(kind)
+        )
+        for kind in kinds
+    }
 
 
 def _is_built_in(entry: Entry) -> bool:

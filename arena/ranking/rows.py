@@ -14,7 +14,7 @@ from arena.store.tracks import Column
 
 _ARITHMETIC = ("client_macs", "server_macs")
 DOUBTS = {
-    "uninformative": "no attack beats the controls even on the undefended model",
+    "uninformative": "no attack beats a guess even on the undefended model",
     "naive": "only attackers that ignore the defense have played",
 }
 

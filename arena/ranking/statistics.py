@@ -21,13 +21,14 @@ def half_width(values: Sequence[float]) -> float | None:
     return float(stdtrit(len(values) - 1, _QUANTILE)) * math.sqrt(variance(values) / len(values))
 
 
-def spread(values: Sequence[float]) -> tuple[float, float, bool]:
+def spread(values: Sequence[float], most: float = math.inf) -> tuple[float, float, bool]:
     """Return a bar's reach below and above the mean, and whether it is the values' range.
 
     Student's interval for two values is thirteen times their range, and tells a reader nothing.
+    Nor does one that passes zero, or the `most` that a value can be.
     """
     mean, half = fmean(values), half_width(values) or 0.0
-    if len(values) == 2 or half > abs(mean):
+    if len(values) == 2 or half > min(abs(mean), most - mean):
         return max(0.0, mean - min(values)), max(0.0, max(values) - mean), True
     return half, half, False
 

@@ -26,6 +26,8 @@ T = TypeVar("T")
 class BoardInfo:
     id: str
     name: str
+    variant: str = ""
+    """These are its values of the keys that a study varied."""
     note: str = ""
     accuracy_budget: float
     compute_budget: float | None = None
@@ -57,6 +59,10 @@ class BoardInfo:
     fingerprint: str | None = None
     """A hash of its images in their roles."""
     played: float = 0.0
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} with {self.variant}" if self.variant else self.name
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,10 @@ class Column:
         return -value if self.private == "lower" else value
 
     @property
+    def most(self) -> float:
+        return 1.0 if self.digits is None else math.inf
+
+    @property
     def assumed_gain(self) -> float:
         """More effort is taken to gain this share of the score, until a doubling has told."""
         is_likeness = self.private == "lower" and self.digits is not None  # PSNR moves little.

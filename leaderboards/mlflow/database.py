@@ -3,7 +3,8 @@
 import os
 import sqlite3
 import uuid
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from arena.notices import notice
 from arena.store.atomic import private_mode, protect
 
 DATABASE, ARTIFACTS = "mlflow.db", "mlflow-artifacts"
-LOCK, SERVER_LOG = "mlflow.lock", "mlflow-server.log"
+LOCK, SERVER_LOG, ADDRESSES = "mlflow.lock", "mlflow-server.log", "mlflow-links"
 WAIT_SECONDS = 60
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
@@ -22,17 +23,17 @@ def uri_of(file: Path) -> str:
     return URL.create("sqlite", database=str(file)).render_as_string()
 
 
-def open_database(folder: Path) -> tuple[Any, bool]:
-    """Return a client, and whether the old database had to be set aside."""
+def open_database(folder: Path) -> Any:
+    """Return a client."""
     from mlflow import MlflowClient
 
     # A pooled connection would go on writing to a file that has been replaced.
     os.environ.setdefault("MLFLOW_SQLALCHEMYSTORE_POOLCLASS", "NullPool")
     file = folder / DATABASE
-    if existed := file.exists():
+    if file.exists():
         if _is_sound(file):
             try:
-                return MlflowClient(uri_of(file)), False
+                return MlflowClient(uri_of(file))
             except Exception:  # It is half made, or has another MLflow's schema.
                 pass
         _set_aside(folder)
@@ -42,7 +43,13 @@ def open_database(folder: Path) -> tuple[Any, bool]:
     draft = folder / f"{DATABASE}.{uuid.uuid4().hex}.draft"
     MlflowClient(uri_of(draft))
     draft.replace(file)
-    return MlflowClient(uri_of(file)), existed
+    return MlflowClient(uri_of(file))
+
+
+@contextmanager
+def editing(folder: Path) -> Iterator[sqlite3.Connection]:
+    with closing(sqlite3.connect(folder / DATABASE, WAIT_SECONDS)) as connection, connection:
+        yield connection
 
 
 def _is_sound(file: Path) -> bool:

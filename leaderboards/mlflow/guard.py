@@ -6,7 +6,8 @@ from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse, RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-_REFUSAL = "Open the link that `arena ui` printed. It changes with every start.\n"
+_REFUSAL = "Open the link that `arena ui` printed.\n"
+_A_YEAR = 365 * 24 * 3600
 
 
 def guarded(app: ASGIApp, token: str, cookie: str) -> ASGIApp:
@@ -19,7 +20,7 @@ def guarded(app: ASGIApp, token: str, cookie: str) -> ASGIApp:
         if request["path"] == "/" and is_right(request.query_params.get("token", "")):
             entry = RedirectResponse("/", 303)  # The browser keeps the link's #route.
             # A strict cookie would be withheld when a file or another page leads here.
-            entry.set_cookie(cookie, token, httponly=True, samesite="lax")
+            entry.set_cookie(cookie, token, _A_YEAR, httponly=True, samesite="lax")
             return entry
         # Pages on other local ports get the cookie sent too, and MLflow would trust them.
         # Unlike Origin, this header stays right behind a proxy.

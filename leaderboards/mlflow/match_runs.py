@@ -55,8 +55,7 @@ class MatchRuns:
     def __init__(self, tracking: Tracking, info: BoardInfo, results: StageCache) -> None:
         self.tracking, self.info, self.results = tracking, info, results
         self.client, self._tracks = tracking.client, {track.name: track for track in info.tracks}
-        name = f"{info.name} matches ({info.id})"
-        self.experiment = tracking.experiment(f"{info.id}-matches", name)
+        self.experiment = tracking.experiment(info, "matches")
         self.logged: dict[str, tuple[Any, Match]] = {}
         self.refresh()
         self.pictures_lost = self._has_lost_pictures()
@@ -157,11 +156,14 @@ class MatchRuns:
             self._fill(run, match, roster, tags | {"arena.pictures": pictures})
         self.logged[match.slot] = (self.client.get_run(run.info.run_id), match)
 
+    def attack_curves(self, match: Match) -> dict[str, list[float]]:
+        attacks = filter(None, map(self.results.stage_result, match.attack_stages[:2]))
+        return {name: curve for found in attacks for name, curve in found.curves.items()}
+
     def _curves(self, match: Match) -> dict[str, list[float]]:
         if match.status != "done":
             return {}
-        attacks = filter(None, map(self.results.stage_result, match.attack_stages[:2]))
-        curves = {f"attack.{n}": curve for found in attacks for n, curve in found.curves.items()}
+        curves = {f"attack.{name}": curve for name, curve in self.attack_curves(match).items()}
         release = self.results.stage_result(match.stages[1])
         trained = release.values["curves"] if release else {}
         tried = [point for point in (match.search.points if match.search else ()) if point.accuracy]

@@ -4,7 +4,32 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from jinja2.utils import htmlsafe_json_dumps
+
 from arena.leaderboards.mlflow.tracking import Tracking, mlflow_key
+
+_TAG, RANKED = "mlflow.sharedViewState.{}", "board"
+# MLflow keeps each experiment's columns in the browser's storage, but never a saved view's.
+# It would also open in its pages for language models, with its Assistant over the table.
+_REMEMBER = """<script>
+localStorage["mlflow.workflowType_v1"] ??= '"machine_learning"';
+localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] = "true";
+for (const [id, state] of Object.entries(%s)) {
+  if (localStorage.getItem(`arena-view-${id}`) === state) continue;
+  localStorage.setItem(`arena-view-${id}`, state);
+  const key = `MLflowLocalStorage-1.1-ExperimentPage-["${id}"]-ReactComponentState`;
+  localStorage.setItem(key, state);
+}
+</script>"""
+
+
+def remembering(tracking: Tracking) -> str:
+    """Return a script that makes each ranked view the usual one, until the user changes that."""
+    views = {
+        e.experiment_id: e.tags.get(_TAG.format(RANKED)) for e in tracking.experiments().values()
+    }
+    states = {key: json.loads(view)["state"] for key, view in views.items() if view}
+    return _REMEMBER % htmlsafe_json_dumps(states)
 
 
 def link(experiment: Any, key: str) -> str:
@@ -14,7 +39,7 @@ def link(experiment: Any, key: str) -> str:
 
 
 def metric_columns(metrics: Iterable[str]) -> dict[str, int]:
-    return {f"metrics.`{name}`": max(70, 45 + 7 * len(name)) for name in map(mlflow_key, metrics)}
+    return {f"metrics.`{name}`": max(70, 35 + 6 * len(name)) for name in map(mlflow_key, metrics)}
 
 
 def save(
@@ -23,12 +48,13 @@ def save(
     key: str,
     name: str,
     widths: dict[str, int],
+    order: str,
     ascending: bool = True,
     query: str = "",
 ) -> str:
-    """Save a view of the columns in `widths`, sorted by the first, and return its link."""
+    """Save a view of the columns in `widths`, sorted by the metric `order`, and return its link."""
     state = {
-        "orderByKey": next(iter(widths)),
+        "orderByKey": f"metrics.`{mlflow_key(order)}`",
         "orderByAsc": ascending,
         "searchFilter": query,
         "selectedColumns": list(widths),
@@ -36,5 +62,5 @@ def save(
         "columnWidths": widths,
     }
     view = {"name": name[:100], "createdAt": experiment.creation_time, "state": json.dumps(state)}
-    tracking.tag_experiment(experiment, f"mlflow.sharedViewState.{key}", json.dumps(view))
+    tracking.tag_experiment(experiment, _TAG.format(key), json.dumps(view))
     return link(experiment, key)

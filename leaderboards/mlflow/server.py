@@ -2,40 +2,30 @@
 
 import logging
 import os
-import secrets
-import socket
 import uuid
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.responses import HTMLResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from arena.errors import InputError
+from arena.leaderboards.mlflow import saved_views
+from arena.leaderboards.mlflow.address import Address
 from arena.leaderboards.mlflow.database import SERVER_LOG
 from arena.leaderboards.mlflow.guard import guarded
 from arena.leaderboards.mlflow.tracking import Tracking
 from arena.offline import silence_mlflow
 
-HOST = "127.0.0.1"
-
-
-def claim_port(port: int | None) -> socket.socket:
-    """Listen on this port or any free one, so that nobody else can take it and get the token."""
-    try:
-        return socket.create_server((HOST, port or 0))
-    except (OSError, OverflowError) as error:
-        raise InputError(f"Cannot listen on port {port}: {error}") from error
-
 
 @contextmanager
-def serving(tracking: Tracking, listener: socket.socket) -> Iterator[tuple[str, Future[None]]]:
-    """Serve during the block, which gets the link with its token, and the server to wait for."""
-    token, port = secrets.token_urlsafe(32), listener.getsockname()[1]
+def serving(tracking: Tracking, address: Address) -> Iterator[Future[None]]:
+    """Serve during the block, which gets the server to wait for."""
     config = uvicorn.Config(
-        guarded(_mlflow_app(tracking), token, cookie=f"arena-ui-{port}"),
+        guarded(_mlflow_app(tracking), address.token, cookie=f"arena-ui-{address.port}"),
         lifespan="off",  # MLflow's start-up would tidy up after the user's other servers.
         ws="none",
         access_log=False,  # It would hold the token.
@@ -45,7 +35,7 @@ def serving(tracking: Tracking, listener: socket.socket) -> Iterator[tuple[str, 
     server = uvicorn.Server(config)
     with ThreadPoolExecutor(1) as thread:
         try:
-            yield f"http://{HOST}:{port}/?token={token}", thread.submit(server.run, [listener])
+            yield thread.submit(server.run, [address.listener])
         finally:
             server.should_exit = True
 
@@ -53,6 +43,7 @@ def serving(tracking: Tracking, listener: socket.socket) -> Iterator[tuple[str, 
 def _mlflow_app(tracking: Tracking) -> ASGIApp:
     """Set it up as `mlflow server` does. That command would listen without our guard."""
     silence_mlflow()
+    import mlflow
     from mlflow.server import constants
 
     os.environ |= {
@@ -70,5 +61,13 @@ def _mlflow_app(tracking: Tracking) -> ASGIApp:
     log = logging.FileHandler(tracking.folder / SERVER_LOG, "w")
     for logger in map(logging.getLogger, ("mlflow", "uvicorn")):
         logger.handlers, logger.propagate = [log], False
-    served: ASGIApp = app
+    front = Path(mlflow.__path__[0], "server/js/build/index.html").read_text()
+
+    async def served(scope: Scope, receive: Receive, send: Send) -> None:
+        answer: ASGIApp = app
+        if scope["path"] == "/":
+            page = front.replace("</head>", f"{saved_views.remembering(tracking)}</head>")
+            answer = HTMLResponse(page, headers={"X-Frame-Options": "SAMEORIGIN"})
+        await answer(scope, receive, send)
+
     return served

@@ -3,17 +3,17 @@
 import logging
 import os
 import re
-import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from arena.leaderboards.mlflow import database
-from arena.leaderboards.mlflow.database import ARTIFACTS, DATABASE, LOCK, SERVER_LOG
+from arena.leaderboards.mlflow.database import ADDRESSES, ARTIFACTS, DATABASE, LOCK, SERVER_LOG
+from arena.notices import without_paths
 from arena.offline import silence_mlflow
 from arena.store.atomic import private_mode, protect, restrict
+from arena.store.records import BoardInfo
 
 _EXPERIMENT_TAG = "arena.experiment"
 _PATHS = {"experiments": "artifact_location", "runs": "artifact_uri"}
@@ -23,13 +23,18 @@ def mlflow_key(text: str) -> str:
     return re.sub(r"[^\w.-]|\.\.", "_", text, flags=re.ASCII)[:200]
 
 
+def _pages(search: Callable[..., Any]) -> Iterator[Any]:
+    yield from (page := search())
+    while page.token:
+        yield from (page := search(page_token=page.token))
+
+
 class Tracking:
     """It uses SQLite in the output folder, unless MLFLOW_TRACKING_URI names something else."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.named_uri = os.environ.get("MLFLOW_TRACKING_URI") or None
-        self.was_set_aside = False
 
     @property
     def uri(self) -> str:
@@ -42,7 +47,7 @@ class Tracking:
     @property
     def files(self) -> list[str]:
         """It keeps these files in the output folder."""
-        return [LOCK, SERVER_LOG, *[DATABASE, ARTIFACTS] * (self.named_uri is None)]
+        return [LOCK, SERVER_LOG, ADDRESSES, *[DATABASE, ARTIFACTS] * (self.named_uri is None)]
 
     @cached_property
     def client(self) -> Any:
@@ -56,7 +61,7 @@ class Tracking:
         logging.getLogger("mlflow").setLevel(logging.ERROR)
         if self.named_uri:
             return MlflowClient(self.named_uri)
-        client, self.was_set_aside = database.open_database(self.folder)
+        client = database.open_database(self.folder)
         protect(self.artifacts, ["*"], mode := private_mode(self.folder))
         for name in self.files:
             restrict(self.folder / name, mode)
@@ -65,8 +70,8 @@ class Tracking:
 
     def _follow_move(self) -> None:
         """MLflow stores absolute artifact paths and has no call to change them."""
-        file, here = self.folder / DATABASE, self.artifacts.as_uri()
-        with closing(sqlite3.connect(file, database.WAIT_SECONDS)) as connection, connection:
+        here = self.artifacts.as_uri()
+        with database.editing(self.folder) as connection:
             ours = connection.execute(
                 "SELECT experiment_id, artifact_location, value FROM experiments "
                 "JOIN experiment_tags USING (experiment_id) WHERE key = ?",
@@ -80,38 +85,48 @@ class Tracking:
                         [f"{here}/{key}", len(old) + 1, experiment],
                     )
 
-    def experiment(self, key: str, name: str) -> Any:
-        """Find or make an experiment by its key, which survives renaming. No user writes a key."""
+    def experiments(self, prefix: str = "") -> dict[str, Any]:
+        """Find ours by their keys, which survive renaming. No user writes a key."""
         from mlflow.entities import ViewType
+
+        query = f"tags.`{_EXPERIMENT_TAG}` LIKE '{prefix}%'"
+        found = _pages(partial(self.client.search_experiments, ViewType.ALL, filter_string=query))
+        oldest_last = sorted(found, key=lambda e: (e.creation_time, e.experiment_id), reverse=True)
+        return {experiment.tags[_EXPERIMENT_TAG]: experiment for experiment in oldest_last}
+
+    def experiment(self, info: BoardInfo, part: str, title: str = "") -> Any:
+        """Find or make the experiment for one part of a board: its matches, or a track."""
         from mlflow.exceptions import MlflowException
 
-        client = self.client
-
-        def find() -> Any:
-            query = f"tags.`{_EXPERIMENT_TAG}` = '{key}'"
-            found = client.search_experiments(ViewType.ALL, filter_string=query)
-            return min(found, key=lambda e: (e.creation_time, e.experiment_id), default=None)
-
-        if (experiment := find()) is None:
+        key = f"{info.id}-{part}"
+        if (experiment := self.experiments(key).get(key)) is None:
+            name = f"{without_paths(info.title)[:400]} {title or part} ({info.id})"
             location = None if self.named_uri else f"{self.artifacts.as_uri()}/{key}"
             tags = {_EXPERIMENT_TAG: key, "mlflow.experimentKind": "custom_model_development"}
             try:
-                client.create_experiment(name, location, tags)
+                self.client.create_experiment(name, location, tags)
             except MlflowException:
-                if find() is None:  # Otherwise a colleague was a moment sooner.
+                if key not in self.experiments(key):  # Otherwise a colleague was a moment sooner.
                     raise
-            experiment = find()
+            experiment = self.experiments(key)[key]
         if experiment.lifecycle_stage == "deleted":
-            client.restore_experiment(experiment.experiment_id)
+            self.client.restore_experiment(experiment.experiment_id)
         return experiment
 
-    def runs(self, experiment: Any) -> Iterator[Any]:
-        token = None
-        while True:
-            page = self.client.search_runs([experiment.experiment_id], page_token=token)
-            yield from page
-            if not (token := page.token):
-                return
+    def runs(self, experiment: Any, with_deleted: bool = False) -> Iterator[Any]:
+        from mlflow.entities import ViewType
+
+        view = ViewType.ALL if with_deleted else ViewType.ACTIVE_ONLY
+        return _pages(partial(self.client.search_runs, [experiment.experiment_id], "", view))
+
+    def backdate(self, run: Any, start: int) -> int:
+        """Move a run's start and return it. MLflow has no call for that, so a server's stays."""
+        if self.named_uri or run.info.start_time == start:
+            return int(run.info.start_time)
+        with database.editing(self.folder) as connection:
+            change = "UPDATE runs SET start_time = ? WHERE run_uuid = ?"
+            connection.execute(change, [start, run.info.run_id])
+        return start
 
     def write(
         self,

@@ -19,6 +19,7 @@ from matplotlib.ticker import LogLocator
 
 from arena.notices import without_paths
 from arena.ranking.statistics import spread
+from arena.store.tracks import Column
 
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#8C6D31")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "p")
@@ -44,9 +45,9 @@ def styles() -> Iterator[dict[str, Any]]:
 CONTROL_STYLE: dict[str, Any] = {"color": "black", "marker": "*", "markersize": 11}
 
 
-def bars(seeds: Iterable[Sequence[float]]) -> list[list[float]]:
+def bars(column: Column, seeds: Iterable[Sequence[float]]) -> list[list[float]]:
     """Return each point's bar, below and above, as the tables show it."""
-    spreads = list(map(spread, seeds))
+    spreads = [spread(values, column.most) for values in seeds]
     return [[below for below, _, _ in spreads], [above for _, above, _ in spreads]]
 
 

@@ -7,6 +7,7 @@ from PIL import Image
 
 from arena.leaderboards.tables import wording
 from arena.ranking.boards import Board
+from arena.ranking.standings import Standing
 from arena.store.records import Match
 from arena.store.tracks import Figure, Gallery
 
@@ -17,12 +18,14 @@ PictureSource = Callable[[Match, Sequence[str]], bytes | None]
 Figures = list[tuple[Figure, bytes]]
 
 
-def galleries(board: Board, source: PictureSource) -> Iterator[tuple[Gallery, Figures]]:
+def galleries(
+    board: Board, source: PictureSource, only: Standing | None = None
+) -> Iterator[tuple[Gallery, Figures]]:
     """Each entry is shown under its strongest attack, with the first seed."""
     shown = board.undefended_first[:MAX_PICTURED]
     for gallery in board.track.galleries if shown else ():
         wanted = [(figure, shown[0]) for figure in gallery.once]
-        for standing in shown:
+        for standing in [only] if only else shown:
             attack = wording.attack_name(standing.row["attack"], standing.row["epoch"])
             caption = f"{attack}, {wording.number(board.track.ranking, standing.score)}"
             wanted.append((Figure(gallery.each, standing.name, caption), standing))

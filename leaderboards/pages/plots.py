@@ -10,23 +10,25 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from arena.leaderboards.pages import drawing
+from arena.leaderboards.pages.curves import tuning_curves
 from arena.leaderboards.pages.drawing import CONTROL_STYLE, GREY, MAX_LEGEND, Legend
+from arena.leaderboards.tables.wording import ACCURACIES
 from arena.notices import examples
 from arena.ranking.boards import Board
-from arena.ranking.standings import BALANCED, Standing
-from arena.store.records import UNDEFENDED, Search
+from arena.ranking.standings import BALANCED, Standing, epoch_of
+from arena.store.records import UNDEFENDED
 
 
 def _trade_off(board: Board, axes: Axes) -> Legend:
     families: dict[str, list[Standing]] = defaultdict(list)
     for standing in board.ranked:
         families[standing.entry.family].append(standing)
-    legend, styles, keys = Legend(), drawing.styles(), (board.track.ranks_by, BALANCED)
+    legend, styles, keys = Legend(), drawing.styles(), (board.track.ranking, ACCURACIES[BALANCED])
     for family, members in families.items():
         members.sort(key=lambda standing: standing.score)
         style = CONTROL_STYLE if family == UNDEFENDED else next(styles)
-        x, y = ([standing.row[key] for standing in members] for key in keys)
-        x_bars, y_bars = (drawing.bars(s.by_seed(key) for s in members) for key in keys)
+        x, y = ([standing.row[key.name] for standing in members] for key in keys)
+        x_bars, y_bars = (drawing.bars(key, (s.by_seed(key.name) for s in members)) for key in keys)
         axes.errorbar(x, y, y_bars, x_bars, "none", ecolor=style["color"], alpha=0.4, linewidth=1)
         (line,) = axes.plot(x, y, ls="-" if len(x) > 1 else "", zorder=3, alpha=0.85, **style)
         ranks = examples(sorted({standing.row["rank"] for standing in members}), 4)
@@ -77,15 +79,15 @@ def _number_points(axes: Axes, points: list[tuple[float, float, int]]) -> None:
 def _guess(board: Board, draw_line: Callable[..., Line2D]) -> Legend:
     if board.guess is None:
         return []
-    return [(draw_line(board.guess, color=GREY, ls="-.", lw=1), "the best guess")]
+    return [(draw_line(board.guess, color=GREY, ls="-.", lw=1), "a guess")]
 
 
 def _by_epoch(board: Board, axes: Axes) -> Legend:
     legend, styles = Legend(), drawing.styles()
     last, score = board.info.epochs, board.track.ranks_by
     for standing in board.ranked[:MAX_LEGEND]:
-        strongest_last = sorted(standing.results.items(), key=lambda item: -item[1].privacy)
-        worst = {epoch or last: results.mean(score) for (_, epoch), results in strongest_last}
+        strongest_last = sorted(standing.results.values(), key=lambda results: -results.privacy)
+        worst = {epoch_of(one.matches[0]) or last: one.mean(score) for one in strongest_last}
         style = CONTROL_STYLE if standing.name == UNDEFENDED else next(styles)
         (line,) = axes.plot(*zip(*sorted(worst.items()), strict=True), **style)
         legend.append((line, standing.name))
@@ -98,56 +100,13 @@ def _by_epoch(board: Board, axes: Axes) -> Legend:
     return legend
 
 
-def _searched(board: Board) -> list[Standing]:
-    return [standing for standing in board.ranked if standing.searches]
-
-
-def _curves(board: Board, axes: Axes) -> Legend:
-    """Draw every seed's points. The first seed's are larger, and a line joins them."""
-    legend: Legend = []
-    chosen, first = [], _searched(board)[0].searches[0]
-    for standing, style in zip(_searched(board)[:MAX_LEGEND], drawing.styles(), strict=False):
-        curve, *others = map(_places, standing.searches)
-        joined = "-" if len(standing.searches[0].chosen) == 1 else ""
-        (line,) = axes.plot(*zip(*curve.values(), strict=True), linestyle=joined, lw=1, **style)
-        for other in others:
-            faint: dict[str, Any] = style | {"markersize": 3.5, "alpha": 0.4, "linestyle": ""}
-            axes.plot(*zip(*other.values(), strict=True), **faint)
-        legend.append((line, standing.name))
-        chosen.append(curve[tuple(standing.searches[0].chosen.values())])
-    floor = chosen[0][1] + ((first.points_lost or 0) - first.budget) / 100
-    (ring,) = axes.plot(*zip(*chosen, strict=True), "o", ms=16, mfc="none", color=GREY)
-    edge = axes.axhline(floor, color=GREY, ls="--", lw=1)
-    (guide,) = (track.ranking for track in board.info.tracks if track.name == first.guide)
-    low, high = axes.get_ylim()
-    axes.set_ylim(max(low, floor - 0.1), min(high, axes.dataLim.y1 + 0.01))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set_ylabel(f"Validation accuracy{', balanced' * board.is_uneven}")
-    axes.set_xlabel(f"{guide.heading} of a short attack (more private →)")
-    if axes.dataLim.x0 > 0:
-        drawing.logarithmic(axes.xaxis)
-    axes.xaxis.set_inverted(guide.private == "lower")
-    legend = drawing.shortened(legend, len(_searched(board)), "more are not drawn")
-    return [*legend, (ring, "chosen"), (edge, "accuracy budget")]
-
-
-def _places(search: Search) -> dict[tuple[float, ...], tuple[float, float]]:
-    """Return the score and accuracy of each setting that did not diverge, sorted by setting."""
-    places = {
-        tuple(point.parameters[key] for key in search.chosen): (point.score, point.accuracy)
-        for point in search.points
-        if point.score is not None and point.accuracy is not None
-    }
-    return dict(sorted(places.items()))
-
-
 def plots(board: Board) -> dict[str, dict[str, bytes]]:
     """Render each plot that the board has data for."""
     if not board.ranked:
         return {}
     drawers = {"trade-off": _trade_off}
-    if any(epoch for _, epoch in board.standings[0].opponents):
+    if len({epoch for _, epoch in board.standings[0].opponents if epoch}) > 1:
         drawers["epochs"] = _by_epoch
-    if _searched(board):
-        drawers["curves"] = _curves
+    if tuned := [standing for standing in board.ranked if standing.searches]:
+        drawers["curves"] = partial(tuning_curves, tuned)
     return {name: drawing.rendered(partial(draw, board)) for name, draw in drawers.items()}

@@ -3,6 +3,7 @@
 import base64
 import functools
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ class Page:
     shares_pictures: bool = False
     downloads: str | None = ""
     """Tables and figures go in this folder, seen from the page. With None, they are embedded."""
+    links: Mapping[str, str] = field(default_factory=dict)
+    """These names of entries lead to other pages."""
     files: Files = field(default_factory=dict)
 
     def offer(self, name: str, content: bytes, is_picture: bool = False) -> str:
@@ -44,9 +47,9 @@ class Page:
         link = self._link(f"{self.downloads or ''}{name}", content)
         return data_uri(content, "application/octet-stream") if self.downloads is None else link
 
-    def picture(self, png: bytes) -> str:
+    def picture(self, png: bytes, is_public: bool = False) -> str:
         """Add an image that shows the user's data, and return its source."""
-        if self.shares_pictures:
+        if self.shares_pictures or is_public:
             return data_uri(png, "image/png")
         return self.offer(f"{checksum(png)[:16]}.png", png, is_picture=True)
 

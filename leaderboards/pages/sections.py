@@ -98,7 +98,11 @@ def _matrix(board: Board) -> dict[str, Any]:
             "strongest": not standing.missing and opponent == standing.strongest,
         }
 
+    dated = {attack for attack, epoch in opponents if epoch}
     return {
-        "attacks": [wording.attack_name(name, epoch) for (_, epoch), name in opponents.items()],
+        "attacks": [
+            wording.attack_name(name, epoch) + ", earlier" * (attack in dated and not epoch)
+            for (attack, epoch), name in opponents.items()
+        ],
         "rows": [(s.name, [cell(s, opponent) for opponent in opponents]) for s in board.standings],
     }

@@ -19,7 +19,7 @@ MAX_PLOTS = 24
 
 
 def study_plots(boards: Sequence[Board]) -> Iterator[tuple[str, str, str, dict[str, bytes]]]:
-    """Yield a plot's name, key, caption and files, for each key and each setting of the others."""
+    """Yield a plot's name, heading, caption and files, for each key and setting of the others."""
     everywhere, counts = differences([board.info for board in boards]), dict[str, int]()
     for key, group in itertools.islice(series(boards), MAX_PLOTS):
         values = [everywhere[board.info.id][key] for board in group]
@@ -30,7 +30,6 @@ def study_plots(boards: Sequence[Board]) -> Iterator[tuple[str, str, str, dict[s
         fixed = {k: v for k, v in everywhere[group[0].info.id].items() if k != key}
         seeds = max(row["seeds"] for board in group for row in board.rows)
         remarks = [
-            f"With {described(fixed)}." * bool(fixed),
             "Bars show the spread over seeds, as in the table."
             if seeds > 1
             else "One seed, so no intervals.",
@@ -39,7 +38,8 @@ def study_plots(boards: Sequence[Board]) -> Iterator[tuple[str, str, str, dict[s
         ]
         name = f"{group[0].track.name}-across-{key}" + f"-{counts[key]}" * (counts[key] > 1)
         files = drawing.rendered(partial(_draw, key, values, group, sorted(labels[:MAX_LEGEND])))
-        yield name, key, " ".join(filter(None, remarks)), files
+        against = f"{key}, with {described(fixed)}" if fixed else key
+        yield name, against, " ".join(filter(None, remarks)), files
 
 
 def _draw(
@@ -51,7 +51,7 @@ def _draw(
         own = {x: standing for x, standing in ranked if standing.name == label}
         style = CONTROL_STYLE if label == UNDEFENDED else next(styles)
         scores = [standing.score for standing in own.values()]
-        errors = drawing.bars(standing.by_seed(track.ranks_by) for standing in own.values())
+        errors = drawing.bars(track.ranking, (s.by_seed(track.ranks_by) for s in own.values()))
         axes.errorbar(list(own), scores, errors, fmt="none", ecolor=style["color"], alpha=0.5, lw=1)
         legend.append((axes.plot(list(own), scores, **style)[0], label))
         over = {x: s.score for x, s in own.items() if s.row["status"] == "over_budget"}
@@ -61,7 +61,7 @@ def _draw(
         legend.append((hollow, "over budget"))
     if guesses := {x: guess for x, _ in ranked if (guess := boards[x].guess) is not None}:
         (line,) = axes.plot(list(guesses), list(guesses.values()), color=GREY, ls="-.", lw=1)
-        legend.append((line, "the best guess"))
+        legend.append((line, "a guess"))
     axes.set_xticks(range(len(values)), [without_paths(spelt(value))[-24:] for value in values])
     axes.set(xlabel=key, ylabel=track.axis)
     if track.ranking.digits is None:

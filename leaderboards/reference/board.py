@@ -15,6 +15,7 @@ from arena.leaderboards.reference.records import (
     CONTROL,
     Record,
     RecordedRun,
+    control_picture,
     leakage_of,
     read_record,
 )
@@ -23,6 +24,7 @@ from arena.ranking.boards import Board, rank_all
 from arena.store.folder import Folder
 from arena.store.records import UNDEFENDED, BoardInfo, Match, from_json
 from arena.store.roster import Roster
+from arena.store.tracks import TrackInfo
 
 OURS = Path(__file__).parent / "boards"
 ABOUT, INFO = "about.toml", "board.json"
@@ -36,6 +38,12 @@ class About:
     protocol: str
     """It names a preset, or a file in the board's folder."""
     summary: str = ""
+    data: str = ""
+    """It says how to get the images."""
+    cost: str = ""
+    """It says how long a submission takes."""
+    pictures: bool | None = None
+    """True publishes them. False keeps no picture and no class's name. Else the protocol rules."""
     order: int = 0
     closed: str = ""
     """If it is set, it says why the board takes no submissions."""
@@ -58,6 +66,10 @@ class ReferenceBoard:
         return self.folder.name
 
     @property
+    def page(self) -> str:
+        return f"{self.name}.html"
+
+    @property
     def protocol(self) -> str:
         own = self.about.protocol
         return own if own in preset_names() else str(self.folder / own)
@@ -69,6 +81,14 @@ class ReferenceBoard:
     def file(self, name: str) -> bytes | None:
         path = self.folder / name
         return self.unpublished.get(name) or (path.read_bytes() if path.is_file() else None)
+
+    def picture(self, track: TrackInfo, match: Match, names: Sequence[str]) -> bytes | None:
+        """Records keep only the first gallery."""
+        first = track.galleries[0]
+        once = enumerate(first.once)
+        files = {tuple(figure.pictures): control_picture(track.name, n) for n, figure in once}
+        files[tuple(first.each)] = self.results[match.slot][2].picture or ""
+        return self.file(files.get(tuple(names), ""))
 
     def record_in(self, file: str) -> Record | None:
         return next((record for record in self.records if record.file == file), None)

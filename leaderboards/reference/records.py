@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -45,6 +45,18 @@ class RecordedRun:
     def defense(self) -> str:
         return self.matches[0].defense
 
+    @property
+    def seeds(self) -> int:
+        return 1 + max(match.seed for match in self.matches)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Document:
+    """It keeps a plugin's own words, since the site is built without loading any plugin."""
+
+    source: str
+    meanings: dict[str, str]
+
 
 @with_config(ConfigDict(allow_inf_nan=False))
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +73,8 @@ class Record:
     """If these figures are a maintainer's replay, this is the submitter's hardware."""
     entry: Entry
     opponents: list[Entry]
+    documents: dict[str, Document] = field(default_factory=dict)
+    """The keys are the names of plugins."""
     runs: Annotated[list[RecordedRun], Field(min_length=1)]
 
     @property
@@ -91,13 +105,18 @@ class Record:
         opponents = {entry.version: entry for entry in (*earlier.opponents, *self.opponents)}
         met = {v for run in runs.values() for m in run.matches for v in (m.attack, m.defense)}
         kept = [entry for version, entry in opponents.items() if version in met]
-        return replace(self, runs=list(runs.values()), opponents=kept)
+        documents = earlier.documents | self.documents
+        return replace(self, runs=list(runs.values()), opponents=kept, documents=documents)
 
 
 def stem_of(entry: Entry) -> str:
     """Every version of a label has the same stem, so a new record replaces the old one."""
-    family = re.sub(r"[^\w+]+", "_", entry.family, flags=re.ASCII).lstrip("+")[:60]
-    return f"{family or 'entry'}-{digest(entry.role, entry.label)[:6]}"
+    return f"{family_of(entry)}-{digest(entry.role, entry.label)[:6]}"
+
+
+def family_of(entry: Entry) -> str:
+    """Spell the names of its plugins so that they suit a file."""
+    return re.sub(r"[^\w+]+", "_", entry.family, flags=re.ASCII).lstrip("+")[:60] or "entry"
 
 
 def control_picture(track: str, number: int) -> str:

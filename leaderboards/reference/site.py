@@ -4,12 +4,16 @@ import glob
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from typing import Any
 
+from arena.errors import require
 from arena.hashing import digest
 from arena.leaderboards.pages.render import Page, pictures_beside
 from arena.leaderboards.pages.sections import board_section
+from arena.leaderboards.reference import front
 from arena.leaderboards.reference.board import MAINTAINERS, ReferenceBoard
-from arena.leaderboards.reference.records import as_bytes, control_picture
+from arena.leaderboards.reference.entries import ENTRY_PAGES, entry_pages, is_entry_page, links
+from arena.leaderboards.reference.records import as_bytes
 from arena.leaderboards.tables import explaining, wording
 from arena.leaderboards.tables.listing import Listing
 from arena.leaderboards.tables.threats import threat_table
@@ -17,8 +21,6 @@ from arena.notices import examples
 from arena.ranking.boards import Board
 from arena.ranking.standings import Standing
 from arena.store.folder import Files
-from arena.store.records import Match
-from arena.store.tracks import TrackInfo
 
 INDEX = "index.html"
 
@@ -50,16 +52,6 @@ def _attack_by(reference: ReferenceBoard, standing: Standing) -> str:
     return record.by if record.entry.role == "attack" else MAINTAINERS
 
 
-def _picture(
-    reference: ReferenceBoard, track: TrackInfo, match: Match, names: Sequence[str]
-) -> bytes | None:
-    """Records keep only the first gallery."""
-    first = track.galleries[0]
-    files = {tuple(f.pictures): control_picture(track.name, n) for n, f in enumerate(first.once)}
-    files[tuple(first.each)] = reference.results[match.slot][2].picture or ""
-    return reference.file(files.get(tuple(names), ""))
-
-
 def _threats(reference: ReferenceBoard) -> wording.Table | None:
     if reference.info is None or len(reference.boards) < 2:
         return None
@@ -69,20 +61,23 @@ def _threats(reference: ReferenceBoard) -> wording.Table | None:
     return replace(table, cells=[*table.cells, *absent])
 
 
-def _citation(reference: ReferenceBoard) -> str:
-    dates = sorted(run.date for record in reference.records for run in record.runs)
+def _citation(reference: ReferenceBoard, address: str | None) -> str | None:
+    if not (dates := sorted(run.date for record in reference.records for run in record.runs)):
+        return None
     edition = digest([asdict(record) for record in reference.records])[:12]
-    return (
-        f"@misc{{inversion-arena-{reference.name},\n"
-        f"  title  = {{inversion-arena: reference board {reference.name}}},\n"
-        "  author = {{The inversion-arena developers}},\n"
-        f"  year   = {{{dates[-1][:4]}}},\n"
-        f"  note   = {{Records of {dates[-1]}, edition {edition}}}\n}}"
-    )
+    fields = {
+        "title": f"inversion-arena: reference board {reference.name}",
+        "author": "{The inversion-arena developers}",
+        "year": dates[-1][:4],
+        "url": address,
+        "note": f"Records of {dates[-1]}, edition {edition}",
+    }
+    lines = [f"  {key:6} = {{{value}}}" for key, value in fields.items() if value]
+    return f"@misc{{inversion-arena-{reference.name},\n" + ",\n".join(lines) + "\n}"
 
 
-def _page(name: str, reference: ReferenceBoard, links: dict[str, ReferenceBoard]) -> Files:
-    page = Page(name, reference.shares_pictures, f"{reference.name}/")
+def _board_page(reference: ReferenceBoard, **common: Any) -> Files:
+    page = Page(reference.page, reference.shares_pictures, f"{reference.name}/", links(reference))
     for record in reference.records:
         page.offer(f"records/{record.file}", as_bytes(record))
         if record.source:
@@ -90,25 +85,42 @@ def _page(name: str, reference: ReferenceBoard, links: dict[str, ReferenceBoard]
     return page.render(
         "reference.html",
         reference=reference,
-        links=links,
         sections=[
-            board_section(page, Listing([board]), partial(_picture, reference, board.track))
+            board_section(page, Listing([board]), partial(reference.picture, board.track))
             | {"table": table_of(reference, board)}
             for board in reference.boards
         ],
         threats=_threats(reference),
-        citation=_citation(reference) if reference.records else None,
+        citation=_citation(reference, common["address"]),
         settings=explaining.settings(reference.boards) if reference.boards else [],
+        **common,
     )
 
 
-def build_site(references: Sequence[ReferenceBoard]) -> Files:
-    """The first board is the front page."""
-    pages = {INDEX if one is references[0] else f"{one.name}.html": one for one in references}
-    return {n: file for name, one in pages.items() for n, file in _page(name, one, pages).items()}
+def build_site(references: Sequence[ReferenceBoard], address: str | None = None) -> Files:
+    """The front page shows the first board that has been played."""
+    taken = [one.name for one in references if one.page == INDEX or is_entry_page(one.page)]
+    require(not taken, f"The site needs that name for another page; rename {examples(taken)}")
+    first = next((one for one in references if one.boards), references[0])
+    common = {"references": references, "address": address}
+    files = Page(INDEX, links=links(first)).render(
+        "front.html",
+        reference=first,
+        chart=front.chart(first),
+        found=front.found(first),
+        trust=front.trust(first),
+        client=explaining.CLIENT,
+        citation=_citation(first, address),
+        **common,
+    )
+    for reference in references:
+        files |= _board_page(reference, **common)
+    return files | entry_pages(references, common)
 
 
 def site_patterns(name: str) -> list[str]:
     """These patterns match all that the site of this one board may write."""
-    own = [f"{glob.escape(name)}/{folder}/*" for folder in ("plots", "tables", "records")]
-    return [INDEX, f"{pictures_beside(INDEX)}/*", *own]
+    name = glob.escape(name)
+    own = [f"{name}/{folder}/*" for folder in ("plots", "tables", "records")]
+    pages = [f"{name}.html", *ENTRY_PAGES]
+    return [INDEX, *pages, *(f"{pictures_beside(page)}/*" for page in (INDEX, *pages)), *own]

@@ -11,7 +11,7 @@ from arena.leaderboards.reference.board import INFO, MAINTAINERS, ReferenceBoard
 from arena.leaderboards.reference.records import CONTROL, Record, RecordedRun, as_bytes, read_record
 from arena.leaderboards.tables.wording import ACCURACY, number, one_line
 from arena.notices import examples, notice
-from arena.ranking.standings import Standing, gather
+from arena.ranking.standings import BALANCED, Standing, gather
 from arena.store.folder import Files, Folder
 from arena.store.records import UNDEFENDED, BoardInfo
 from arena.store.roster import Roster
@@ -41,10 +41,18 @@ class Submission:
     claimed: Record | None = None
     """If this is a replay, it must agree with this record."""
 
+    def _new_control(self) -> list[Record]:
+        """Return the undefended model's runs that have a track or a seed which the board lacks."""
+        recorded = self.reference.record_in(self.control.file)
+        seeds = {run.track: run.seeds for run in recorded.runs} if recorded else {}
+        runs = [run for run in self.control.runs if run.seeds > seeds.get(run.track, 0)]
+        return [replace(self.control, runs=runs)] if runs else []
+
     def on_board(self) -> ReferenceBoard:
         """Return the board as it would be with these records."""
         records = {record.file: record for record in self.reference.records}
-        records |= {one.file: one.joined(records.get(one.file)) for one in self.records}
+        for one in (*self._new_control(), *self.records):
+            records[one.file] = one.joined(records.get(one.file))
         every = list(records.values())
         return replace(self.reference, info=self.info, records=every, unpublished=self.files)
 
@@ -52,7 +60,7 @@ class Submission:
         """A record that is in the folder already keeps the runs that were not played again."""
         for record in self.records:
             names = record.named_files
-            if record is self.control:
+            if record.file == self.control.file:
                 names += [name for name in self.files if name.startswith(CONTROL)]
             path, whole = folder.path / record.file, record
             with suppress(InputError):
@@ -61,10 +69,9 @@ class Submission:
             yield path
 
     def publish(self, force: bool, renew: bool = False) -> list[Path]:
-        """The undefended model's record is written only if it has a new track, or to `renew` it."""
-        recorded = self.reference.record_in(self.control.file)
-        is_needed = renew or recorded is None or self.control.tracks - recorded.tracks
-        whole = replace(self, records=[self.control, *self.records]) if is_needed else self
+        """The undefended model's runs are written only where they add seeds, or to `renew` it."""
+        control = [self.control] if renew else self._new_control()
+        whole = replace(self, records=[*control, *self.records])
         local: dict[str, Any] = {"arguments": [], "plugins": [], "plugin_files": [], "versions": {}}
         folder = replace(self.reference, info=self.info).writable(force)
         folder.write({INFO: as_bytes(replace(self.info, folder="", played=0.0, **local))})
@@ -89,7 +96,8 @@ class Submission:
         for key, run in replayed.keyed_runs.items():
             if (before := recorded.keyed_runs.get(key)) is None:
                 continue
-            old, new = self._standing(recorded, before), self._standing(replayed, run)
+            seeds = min(before.seeds, run.seeds)
+            old, new = self._standing(recorded, before, seeds), self._standing(replayed, run, seeds)
             assert new is not None
             place = f"{new.name} on the {run.track} track"
             if old is None or (old.seeds, set(old.opponents)) != (new.seeds, set(new.opponents)):
@@ -98,7 +106,7 @@ class Submission:
             margin = tolerance.get(run.track, 0) * max(abs(old.score), abs(new.score))
             for column, was, now, allowed in (
                 (new.track.ranking, old.score, new.score, margin),
-                (ACCURACY, old.accuracy() or 0, new.accuracy() or 0, points / 100),
+                (ACCURACY, old.accuracy(BALANCED) or 0, new.accuracy(BALANCED) or 0, points / 100),
             ):
                 if abs(now - was) > allowed + 1e-9:
                     yield (
@@ -107,8 +115,10 @@ class Submission:
                         f"processors explain {number(column, allowed)}"
                     )
 
-    def _standing(self, record: Record, run: RecordedRun) -> Standing | None:
+    def _standing(self, record: Record, run: RecordedRun, seeds: int) -> Standing | None:
         """Return None if the run lacks a seed of an attack."""
         (track,) = (track for track in self.info.tracks if track.name == run.track)
-        roster = Roster([*record.opponents, record.entry], run.matches)
+        roster = Roster(
+            [*record.opponents, record.entry], [m for m in run.matches if m.seed < seeds]
+        )
         return next((s for s in gather(track, roster) if not s.missing), None)

@@ -1,5 +1,6 @@
 """This module says what a board's words mean, and how to play it again."""
 
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -16,14 +17,27 @@ _TERMS = {
     "Rank": "One plus the number of entries that are surely more private, among those within the "
     "budgets. A shared rank (=) concerns the privacy score alone.",
     "Balanced accuracy": "The mean of the classes' accuracies. It sets a defense's price.",
-    "Attack": "The strongest one, whose scores the row shows.",
+    "Chosen": "The setting that the arena chose for an entry that says tune, so that it loses as "
+    "much accuracy as is allowed.",
+    "Attack": "The strongest one, whose scores the row shows. An epoch is one pass of the training "
+    "over its images.",
+    "Attack by": "Who entered that attack.",
+    "Budget": "How many steps the strongest attack took.",
+    "Seeds": "How many times the entry was trained and attacked, each with other random numbers.",
     "Pareto": "No other entry is at least as accurate and as private, and better in one of them.",
-    "over budget": "It costs more accuracy, or more of the client's arithmetic, than the budgets "
-    "allow, so it ranks after the others.",
+    "converged": "Longer attacks could not change its rank, going by what doubling them gained.",
+    "over budget": "It costs more accuracy, or more of the client's arithmetic, than is allowed, "
+    "so it ranks after the others.",
     "unmeasured": "Its attacks or its judge cannot show how private it is, so it has no rank.",
-    "Controls": "Guesses made without anything from the defended model. An attack that does no "
-    "better has shown nothing.",
 }
+GUESS = (
+    "The best that an attacker can do without rebuilding anything. The notes under the table list "
+    "the ways that were tried. An attack that does no better has shown nothing."
+)
+CLIENT = (
+    "The client runs a model's first layers on a private image, and sends their output, the "
+    "activations, to a server that runs the rest. The client alone does without the server."
+)
 
 
 def glossary(board: Board, table: wording.Table) -> Iterator[tuple[str, str]]:
@@ -33,7 +47,10 @@ def glossary(board: Board, table: wording.Table) -> Iterator[tuple[str, str]]:
         if column.meaning and not column.best_of and wording.heading(column) in table.headings:
             direction = f" A defender wants it {column.private}." * bool(column.private)
             yield column.heading, column.meaning + direction
-    yield from ((term, text) for term, text in _TERMS.items() if term in f"{used} Controls")
+    yield from ((term, text) for term, text in _TERMS.items() if re.search(rf"\b{term}\b", used))
+    yield "Guess", GUESS
+    if board.client_alone is not None:
+        yield "Client", CLIENT
 
 
 def settings(boards: Sequence[Board]) -> list[tuple[str, str]]:

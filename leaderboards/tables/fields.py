@@ -1,5 +1,7 @@
 """This module gives a table's cells their values and their text, and its columns headings."""
 
+import re
+
 from arena.leaderboards.tables import wording
 from arena.ranking.standings import Row, Standing
 from arena.ranking.studies import spelt
@@ -39,7 +41,7 @@ def values(row: Row, standing: Standing, attack: Entry | None) -> Row:
     return {
         **row,
         "notes": _notes(row),
-        "chosen": _chosen(standing),
+        "chosen": ", ".join(f"{key} {value}" for key, value in chosen(standing).items()),
         "family": standing.entry.family,
         "attack_family": attack.family if attack else "",
         **{f"parameters.{key}": value for key, value in row["parameters"].items()},
@@ -85,11 +87,22 @@ def _notes(row: Row) -> str:
     return ", ".join(row["flags"]) if row["status"] == "done" else row["error"] or row["status"]
 
 
-def _chosen(standing: Standing) -> str:
+def chosen(standing: Standing) -> dict[str, str]:
     """Give the value of each tuned parameter, or its least and greatest over the seeds."""
-    cells, searches = [], standing.searches
+    found, searches = {}, standing.searches
     for key in searches[0].chosen if searches else ():
         tried = sorted({search.chosen[key] for search in searches})
-        ends = " to ".join(f"{value:g}" for value in dict.fromkeys((tried[0], tried[-1])))
-        cells.append(f"{key.rpartition('.')[2]} {ends}")
-    return ", ".join(cells)
+        ends = dict.fromkeys((tried[0], tried[-1]))
+        short = key.rpartition(".")[2]
+        found[key if short in found else short] = " to ".join(f"{value:g}" for value in ends)
+    return found
+
+
+def tuned_name(standing: Standing) -> str:
+    """Write each tuned value into the label, in place of `tune`."""
+    name = standing.name
+    for key, value in chosen(standing).items():
+        field = key.rpartition(".")[2]
+        searched = rf"\b{re.escape(field)}=tune(\([^)]*\))?"
+        name = re.sub(searched, f"{field}={value}", name, count=1)
+    return name

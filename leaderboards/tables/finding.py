@@ -26,12 +26,14 @@ def sentences(board: Board) -> list[str]:
             f"Against {examples(held)}, no attack did better than a guess, which does not show "
             "that none can."
         )
+    elif not leaders(board):
+        verdict = "No defense within the budgets is surely more private than no defense at all."
     else:
         verdict = (
             "No defense here stops the leak at an acceptable price: against each one within the "
             "budgets, an attack does better than a guess."
         )
-    said = _needless_server(board), verdict, _scores(board, within), _pointless(board, tried)
+    said = needless_server(board), verdict, _scores(board), _pointless(board, tried)
     return list(filter(None, said))
 
 
@@ -43,7 +45,7 @@ def _server_adds(board: Board) -> float | None:
     return round(100 * (whole - board.client_alone), 9)
 
 
-def _needless_server(board: Board) -> str:
+def needless_server(board: Board) -> str:
     if (added := _server_adds(board)) is None or added >= board.info.accuracy_budget:
         return ""
     gain = f"only {added:.1f} points" if added > 0 else "nothing"
@@ -62,12 +64,18 @@ def _pointless(board: Board, tried: list[Row]) -> str:
             f"These defenses are pointless, since the client alone gets {number(ACCURACY, alone)} "
             f"with no server to leak to, and they get no more: {examples(beaten, 8)}."
         )
-    return "" if _needless_server(board) else f"The client alone gets {number(ACCURACY, alone)}."
+    return "" if needless_server(board) else f"The client alone gets {number(ACCURACY, alone)}."
 
 
-def _scores(board: Board, within: list[Row]) -> str:
+def leaders(board: Board) -> list[Row]:
+    """Return the best defenses within the budgets, unless they only tie with no defense at all."""
+    first = [s.row for s in board.ranked if s.row["rank"] == 1 and s.row["status"] == "ranked"]
+    return [] if any(row["defense"] == UNDEFENDED for row in first) else first
+
+
+def _scores(board: Board) -> str:
     score, parts = board.track.ranking, []
-    if best := [row for row in within if row["rank"] == within[0]["rank"]]:
+    if best := leaders(board):
         rivals = f" (tied with {examples([row['defense'] for row in best[1:]])})" * bool(best[1:])
         value = number(score, best[0][score.name])
         parts.append(f"{value} for the best defense, {best[0]['defense']}{rivals}")

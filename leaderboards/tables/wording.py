@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -21,7 +21,7 @@ ACCURACIES = {
 FLAGS = {
     "unconverged": "its attacks were still gaining when their budget ended, so it is ranked above "
     "only the entries that it would still beat after more effort",
-    "unbroken": "no attack beat the controls, which does not show that none can",
+    "unbroken": "no attack beat a guess, which does not show that none can",
     "near_budget": "its accuracy is within sampling error of the budget's edge, so other test "
     "images could put it on the other side; tune it instead",
     "nothing_fits": "no setting that was tried fits the budget, so the cheapest is shown; move the "
@@ -54,13 +54,16 @@ def one_line(text: str) -> str:
 def number(column: Column, value: float | None, interval: float | None = None) -> str:
     if value is None:
         return "n/a"
+    if interval is not None and value + interval > column.most:
+        low, high = max(0.0, value - interval), column.most
+        return f"{number(column, value)} ({number(column, low)}–{number(column, high)})"
     known = (column.text(one) for one in (value, interval) if one is not None)
     return " ± ".join(known) + "%" * (column.digits is None)
 
 
 def over_seeds(column: Column, values: Sequence[float]) -> str:
     """Show the mean with its interval, or else with the values' range."""
-    mean, (below, above, is_range) = fmean(values), spread(values)
+    mean, (below, above, is_range) = fmean(values), spread(values, column.most)
     if is_range and below + above:
         low, high = number(column, mean - below), number(column, mean + above)
         return f"{number(column, mean)} ({low}–{high})"
@@ -106,21 +109,14 @@ def warnings(board: Board) -> list[str]:
     return found
 
 
-def notes(board: Board, signs: bool = True) -> list[str]:
-    """Turn `signs` off for a table that has no arrows, intervals or marks for ties."""
+def notes(board: Board) -> list[str]:
     rows = board.rows
     order = (
         f"Most private first, among entries that lose at most {board.info.accuracy_budget:g} "
-        f"points of {'balanced ' * board.is_uneven}accuracy; the others follow."
+        f"points of {'balanced ' * board.is_uneven}accuracy; the others follow. Arrows point to "
+        "what a defender wants."
     )
-    arrows = " Arrows point to what a defender wants." if signs else ""
-    lines = [board.info.note, order + arrows, _seeds_note(board, signs)]
-    if any(row["tied"] for row in rows):
-        mark = "=" if signs else "“tied”"
-        lines.append(
-            f"{mark} marks a shared rank. A rank is one plus the number of entries that are surely "
-            "better, given how a score varies between images and between trainings."
-        )
+    lines = [board.info.note, order, _seeds_note(board), *_ties(board)]
     if any(standing.searches for standing in board.standings):
         lines.append(
             "A tuned setting was chosen for each seed to cost the budget on validation images. The "
@@ -129,7 +125,7 @@ def notes(board: Board, signs: bool = True) -> list[str]:
     lines += _track_notes(board)
     if board.uninformative:
         lines.append(
-            "Uninformative (no better than the controls on the undefended model): "
+            "Uninformative (no better than a guess on the undefended model): "
             f"{', '.join(board.uninformative)}."
         )
     present, meanings = {flag for row in rows for flag in row["flags"]}, FLAGS | board.track.flags
@@ -148,7 +144,24 @@ def notes(board: Board, signs: bool = True) -> list[str]:
     return list(filter(None, lines))
 
 
-def _seeds_note(board: Board, signs: bool) -> str:
+def _ties(board: Board) -> Iterator[str]:
+    """Explain the best shared rank by its own figures."""
+    if not (tied := [standing for standing in board.ranked if standing.row["tied"]]):
+        return
+    rank, score = tied[0].row["rank"], board.track.ranking
+    first, *_, last = (standing for standing in tied if standing.row["rank"] == rank)
+    low, high = (number(score, standing.score) for standing in (last, first))
+    heading = score.heading.rstrip(".")
+    why = (
+        f"The entries ranked {rank} all score {high} in {heading}."
+        if low == high
+        else f"The entries ranked {rank} score from {low} to {high} in {heading}, but other "
+        "images, another training or a longer attack could reverse their order."
+    )
+    yield f"= marks a shared rank. {why} A rank is one plus the number of surely better entries."
+
+
+def _seeds_note(board: Board) -> str:
     counts = {standing.row["seeds"] for standing in board.undefended_first or board.standings}
     if len(counts) > 1:
         return (
@@ -157,11 +170,9 @@ def _seeds_note(board: Board, signs: bool) -> str:
         )
     if (seeds := counts.pop()) == 1:
         return "Single seed: ranks allow for the usual variation between trainings."
-    if not signs:
-        return f"Means over {seeds} seeds."
     if seeds == 2:
         return "Mean and range of 2 seeds, which are too few for an interval."
-    return f"Mean ± 95% interval over {seeds} seeds; or their range, where that would pass zero."
+    return f"Mean ± 95% interval over {seeds} seeds, or their range if that would pass 0 or 100%."
 
 
 def _track_notes(board: Board) -> list[str]:

@@ -47,6 +47,7 @@ def describe(
     return BoardInfo(
         id=board,
         name=protocol.name,
+        variant=resolved.variant or (earlier.variant if earlier else ""),
         note=protocol.note,
         accuracy_budget=protocol.accuracy_budget,
         compute_budget=protocol.compute_budget,

@@ -19,15 +19,15 @@ BUILT_IN: dict[str, Score] = {
     "psnr": Psnr(),
 }
 GUESSES = {
-    "baseline": "Guessing the mean image",
+    "baseline": "The mean image",
     "class_mean": "The class's mean image",
     "stranger": "Another image of the class",
 }
 _RECOVERED = Column(
     name=RECOVERED,
     heading="Recovered",
-    meaning="How much of the best guess's error the attack removes: none of it at 0%, and all of "
-    "it, with a perfect copy, at 100%.",
+    meaning="How much of the image the attack gets back: 0% is no better than a guess, and 100% "
+    "is a perfect copy. It is the share of the guess's error that the attack removes.",
     private="lower",
     shown="always",
 )
