@@ -169,8 +169,8 @@ class Blind(Attack):
         (["linear", Crashes()], 64, "Crashes failed"),
         (["linear", Slow()], 64, "Slow was still improving"),
         (["linear"], 40, "too few images"),
-        (["optimize(steps=1)"], 64, "no attack could rebuild a control"),
-        (["linear", Blind()], 64, "linkage could not match a control"),
+        (["optimize(steps=1)"], 64, "no attack could rebuild the images from a known leak"),
+        (["linear", Blind()], 64, "linkage could not match the images from a known leak"),
         (["linkage"], 64, "no attack tried to rebuild"),
     ],
 )
@@ -349,7 +349,10 @@ def test_the_gate_judges_the_defended_rows_and_fails_when_in_doubt(command):
 
 @pytest.mark.parametrize(
     ("attack", "doubt"),
-    [("linkage", "no attack tried to rebuild"), ("l0(steps=1)", "could rebuild a control")],
+    [
+        ("linkage", "no attack tried to rebuild"),
+        ("l0(steps=1)", "could rebuild the images from a known leak"),
+    ],
 )
 def test_a_doubt_fails_the_gate_and_its_cure_finds_the_leak(command, capsys, attack, doubt):
     gate = [*command, "-a", attack, "--fail-on", "exact"]
@@ -417,7 +420,7 @@ def test_a_few_steps_do_not_pass_the_control():
     model = chain(cut=nn.AdaptiveAvgPool2d(1))
     row = audit(model, "cut", tiles, attacks=["l0(steps=4)"], victims=4).iloc[0]
     assert row.severity in ("linkable", "coarse")
-    assert "could rebuild a control" in " ".join(row.doubts)
+    assert "could rebuild the images from a known leak" in " ".join(row.doubts)
 
 
 def test_a_doubt_about_the_cut_is_a_doubt_of_its_rows(digits, shared_out, monkeypatch):

@@ -156,5 +156,5 @@ def test_the_doctors_device_part_runs_without_the_other_libraries():
 @pytest.mark.slow
 def test_the_doctor_leaves_nothing_here_or_in_the_users_mlflow(tmp_path):
     elsewhere = os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/hers.db"}
-    assert "18 run, 0 cached, 0 failed" in cli("doctor", "--serial", env=elsewhere).stdout
+    assert "22 run, 0 cached, 0 failed" in cli("doctor", "--serial", env=elsewhere).stdout
     assert list(tmp_path.iterdir()) == []

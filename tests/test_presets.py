@@ -1,3 +1,6 @@
+import re
+from fnmatch import fnmatch
+
 import numpy as np
 import pytest
 
@@ -6,7 +9,7 @@ from arena.data.named import CelebA, FromTorchvision
 from arena.engine.protocol.loading import load_protocol, preset_names
 from arena.plugins.registry import registered
 from arena.ranking.boards import boards_of
-from support import AUDITS_ONLY, Arena, SilentPublisher, is_settled, require_weights, rows
+from support import AUDITS_ONLY, ROOT, Arena, SilentPublisher, is_settled, require_weights, rows
 
 DOWNLOADING, RESNET = "kedmi-cifar10-timm", "timm/resnet18.a1_in1k"
 OFFLINE = ("digits", "field", "frontier", "grand", "quickstart", "servers", "smoke")
@@ -106,6 +109,11 @@ def test_the_evaluator_does_not_take_a_papers_schedule(tmp_path):
     stages = Arena(tmp_path, None).prepare([], ["gmi"], training__schedule="constant").plan.stages
     schedules = {one.role: one.recipe.schedule for one in stages.values() if one.name == "Train"}
     assert schedules == {"private": "constant", "evaluator_training": "linear"}
+
+
+def test_the_manual_lists_every_preset():
+    listed = re.findall(r"`([\w*-]+)`", (ROOT / "docs" / "presets.md").read_text())
+    assert all(any(fnmatch(name, one) for one in listed) for name in preset_names())
 
 
 def test_smoke_plays_every_built_in():

@@ -102,19 +102,19 @@ def test_ray_and_mlflow_give_the_board_of_a_serial_run():
         "kedmi",
     ]
     done = cli(*run)
-    assert done.stdout.endswith("35 stages: 35 run, 0 cached, 0 failed\n")
+    assert done.stdout.endswith("43 stages: 43 run, 0 cached, 0 failed\n")
     assert "mean nothing" in done.stdout
-    assert re.search(r"\[\d+/35, about .* left\]", done.stderr)
+    assert re.search(r"\[\d+/43, about .* left\]", done.stderr)
     logged = Logged(Path("arena-out").absolute())
-    assert [run.info.status for run in logged.matches()] == ["FINISHED"] * 9
+    assert [run.info.status for run in logged.matches()] == ["FINISHED"] * 12
     assert logged.ranks() == {row["defense"]: row["rank"] for row in board_json()}
     cli(*run, "--serial", "--out", "serial")
     for track in ("activations", "training", "classes"):
         assert board_json("--track", track) == board_json("--track", track, "--out", "serial")
     again = cli(*run)
-    assert again.stdout.endswith("35 stages: 0 run, 35 cached, 0 failed\n")
+    assert again.stdout.endswith("43 stages: 0 run, 43 cached, 0 failed\n")
     assert "Starting Ray" not in again.stderr
-    assert len(logged.matches()) == 9
+    assert len(logged.matches()) == 12
 
 
 @pytest.mark.slow
@@ -128,9 +128,8 @@ def test_a_plan_that_grows_ends_the_same_under_ray():
     assert board == board_json("--out", "serial")
     assert all(row["budget"] > 3 for row in board)
     runs = Logged(Path("arena-out").absolute()).matches()
-    assert (
-        sum("search.validation_accuracy" in run.data.metrics for run in runs) == 2 * 2
-    )  # Each plays two tracks.
+    # Each is attacked once in use, and twice in training.
+    assert sum("search.validation_accuracy" in run.data.metrics for run in runs) == 2 * 3
     assert ": 0 run, " in cli(*run).stdout
 
 

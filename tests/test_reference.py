@@ -350,6 +350,9 @@ def test_an_entry_may_have_other_seeds_and_an_attack_meets_them_all(tiny, publis
         name: (seeds, "sharp")
         for name, seeds in {"none": 3, "topk": 3, TUNED: 2, "dropout": 1}.items()
     }
+    before = files()  # A further seed must not shake off an attack that lacks it.
+    play("-d", "dropout", "--track", "activations", "--seeds", 2, "--publish", status=2)
+    assert files() == before
 
 
 def test_a_folder_in_any_order_gives_the_archives_board_and_is_never_named(monkeypatch, digits):

@@ -116,8 +116,10 @@ def test_no_interval_of_an_accuracy_passes_0_or_100_per_cent(values):
 
 def test_a_tie_is_explained_by_its_own_scores():
     played = [match("none"), match("a", mse=0.02), match("b", mse=0.021)]
-    notes = board_table(ranked(played)[0]).notes
-    assert any("ranked 1 score from 0.0200 to 0.0210" in note for note in notes)
+    (board,) = ranked(played)
+    assert "ranked 1 score from 0.0200 to 0.0210" in " ".join(board_table(board).notes)
+    filtered = " ".join(board_table(replace(board, standings=board.standings[:1])).notes)
+    assert "shared rank. A rank" in filtered
 
 
 def test_every_seeds_search_is_joined_and_ringed(arena):

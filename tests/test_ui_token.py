@@ -53,18 +53,18 @@ def test_only_the_link_and_then_its_cookie_let_anyone_in(started):
             assert b"images" not in body
 
 
-def test_a_link_lasts_and_its_token_stays_on_its_port(started, tmp_path, capsys):
+def test_a_link_lasts_until_someone_takes_its_port(started, tmp_path, capsys):
     with started() as link:
         cookie = ask(link, f"/?{link.query}")[1]["Set-Cookie"]
-        with started() as second:
-            assert (second.port != link.port, second.query != link.query) == (True, True)
-        assert f"Port {link.port} is taken" in capsys.readouterr().err
-        with pytest.raises(InputError, match="Cannot listen"):
-            address.claim(tmp_path, link.port)
     with started() as again:
         assert (again, "Max-Age" in cookie) == (link, True)
         assert ask(again, "/", {"Cookie": cookie.partition(";")[0]})[0] == 200
-    with started(second.port) as moved:
+        with pytest.raises(InputError, match="Cannot listen"):
+            address.claim(tmp_path, link.port)
+        with started() as second:
+            assert (second.port != link.port, second.query != link.query) == (True, True)
+        assert f"Port {link.port} is taken" in capsys.readouterr().err
+    with started(link.port) as moved:
         assert moved.query not in (link.query, second.query)
     (file,) = tmp_path.glob("mlflow-links/[0-9]*")
     assert file.stat().st_mode & 0o077 == 0

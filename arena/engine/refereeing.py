@@ -226,9 +226,12 @@ class Referee:
             f"This gives board {board}, and the records of {self.reference.name} are of "
             f"board {recorded and recorded.id}: the images or the arena's version differ",
         )
+        groups = [group for group in tournament.plan.groups if group.seed == 0]
+        # The plugin's file may be edited during the run, so its docstrings are read first.
+        documents = [_documents([group.defense, *group.attacks]) for group in groups]
         self._played = tournament.play(serial=self.serial).played
         roster = self._played.roster
-        for group in (group for group in tournament.plan.groups if group.seed == 0):
+        for group, own in zip(groups, documents, strict=True):
             # The labels stay as typed here, since the output folder's board may have others.
             entrants: list[Entrant[Any]] = [group.defense, *group.attacks]
             entries = [
@@ -241,7 +244,7 @@ class Referee:
             if failed := [match.error for match in matches if match.status != "done"]:
                 raise StageError(f"No record is written, as {entries[0].label} failed. {failed[0]}")
             record = self._record(entries[0] if role == "defense" else entries[1], entries, matches)
-            yield replace(record, documents=_documents(entrants))
+            yield replace(record, documents=own)
 
     def _record(self, entry: Entry, entries: Sequence[Entry], matches: Sequence[Match]) -> Record:
         """`entries` has the defense and then its attacks. The record belongs to `entry`."""
@@ -258,7 +261,9 @@ class Referee:
             date=datetime.date.today().isoformat(),
             picture=self._keep_pictures(entry, entries, matches),
             as_undefended=entries[0].label != UNDEFENDED and self._leak_as_undefended(matches),
-            matches=[portable(m) for m in sorted(matches, key=lambda m: (m.seed, m.attack))],
+            matches=[
+                portable(m) for m in sorted(matches, key=lambda m: (m.seed, m.attack, m.epoch or 0))
+            ],
         )
         return Record(
             reference=self.reference.name,
@@ -281,11 +286,11 @@ class Referee:
         """The scores decide, since two different stages may give the same result."""
         roster = self._played.roster
         plain = {
-            (match.attack, match.seed): leakage_of(match)
+            (match.attack, match.seed, match.epoch): leakage_of(match)
             for match in roster.records.values()
             if roster.label(match.defense) == UNDEFENDED and match.track == matches[0].track
         }
-        return all(plain[m.attack, m.seed].items() <= m.scores.items() for m in matches)
+        return all(plain[m.attack, m.seed, m.epoch].items() <= m.scores.items() for m in matches)
 
     def _keep_pictures(
         self, entry: Entry, entries: Sequence[Entry], matches: Sequence[Match]

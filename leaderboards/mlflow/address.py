@@ -11,7 +11,7 @@ from pathlib import Path
 from arena.errors import InputError
 from arena.leaderboards.mlflow.database import ADDRESSES
 from arena.notices import notice
-from arena.store.atomic import private_mode, protect
+from arena.store.atomic import make_private, private_mode
 
 HOST = "127.0.0.1"
 
@@ -32,18 +32,16 @@ class Address:
 
 
 def claim(folder: Path, port: int | None) -> Address:
-    """A token is only ever used on one port, since whoever takes that port may be sent it."""
-    protect(folder / ADDRESSES, [], private_mode(folder))
+    """Whoever else takes a port may be sent its token, so a token does not outlast that."""
     file = folder / ADDRESSES / str(os.getuid())
+    make_private(file.parent, private_mode(folder))
+    if not (ignore := file.with_name(".gitignore")).exists():
+        ignore.write_text("*\n")
     usual_port, token = _read(file)
     if token and port in (None, usual_port):
-        try:
+        with suppress(InputError):
             return Address(_listen(usual_port), token)
-        except InputError:
-            if port:
-                raise
-            notice(f"Port {usual_port} is taken, so this link is temporary. --port moves it")
-            return Address(_listen(0), secrets.token_urlsafe(32))
+        notice(f"Port {usual_port} is taken, so the link is new")
     address = Address(_listen(port or 0), secrets.token_urlsafe(32))
     with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as draft:
         print(address.port, address.token, file=draft)

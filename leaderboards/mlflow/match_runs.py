@@ -11,6 +11,7 @@ from arena.leaderboards.mlflow.tracking import Tracking
 from arena.leaderboards.pages.pictures import thumbnail
 from arena.leaderboards.tables.wording import attack_name
 from arena.migration.records import in_tags
+from arena.ranking.standings import epoch_of
 from arena.store.boards import roster_from
 from arena.store.cache import StageCache
 from arena.store.records import BoardInfo, Entry, Match, to_json
@@ -123,7 +124,9 @@ class MatchRuns:
         if match.status == "pending" or (old and _precedence(old) > _precedence(match)):
             return
         defense, attack = roster.label(match.defense), roster.label(match.attack)
-        name = f"{defense} vs {attack_name(attack, match.epoch)}, {match.track}, seed {match.seed}"
+        name = (
+            f"{defense} vs {attack_name(attack, epoch_of(match))}, {match.track}, seed {match.seed}"
+        )
         tags = _record_tags(match, roster) | {
             "mlflow.runName": name[:250],
             "defense_version": match.defense,
@@ -184,7 +187,7 @@ class MatchRuns:
         for name, curve in self._curves(match).items():
             stride = math.ceil(len(curve) / _MAX_POINTS) or 1
             points += [(name, curve[i], i + 1) for i in range(len(curve) - 1, -1, -stride)]
-        epoch = str(match.epoch or "final")
+        epoch = str(epoch_of(match) or "final")
         params = {"track": match.track, "seed": str(match.seed), "epoch": epoch}
         for entry in (roster.entries[match.defense], roster.entries[match.attack]):
             params[entry.role] = entry.label

@@ -120,13 +120,13 @@ class ReferenceBoard:
                 f"{label} is on the board already, as {held.label}",
             )
 
-    def cells(self) -> set[tuple[str, str, str]]:
-        """Return the track, defense and attack of every result that counts."""
+    def cells(self) -> dict[tuple[str, str, str], str]:
+        """Name every result that counts, by its track and the versions of its two entries."""
         return {
-            (board.track.name, standing.name, standing.opponents[opponent])
+            (s.track.name, s.entry.version, met[0]): f"{s.opponents[met]} against {s.name}"
             for board in self.boards
-            for standing in board.standings
-            for opponent in standing.results
+            for s in board.standings
+            for met in s.results
         }
 
     def writable(self, force: bool) -> Folder:

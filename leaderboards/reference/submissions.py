@@ -72,14 +72,28 @@ class Submission:
         """The undefended model's runs are written only where they add seeds, or to `renew` it."""
         control = [self.control] if renew else self._new_control()
         whole = replace(self, records=[*control, *self.records])
+        outdated = whole._outdated()
         local: dict[str, Any] = {"arguments": [], "plugins": [], "plugin_files": [], "versions": {}}
         folder = replace(self.reference, info=self.info).writable(force)
         folder.write({INFO: as_bytes(replace(self.info, folder="", played=0.0, **local))})
         paths = list(whole.write(folder))
-        if lost := sorted(self.reference.cells() - whole.on_board().cells()):
-            named = examples([f"{attack} against {defense}" for _, defense, attack in lost])
-            notice(f"Results of an earlier version no longer count; play them again: {named}")
+        if outdated:
+            notice(f"Results of an earlier version no longer count; play them again: {outdated}")
         return paths
+
+    def _outdated(self) -> str:
+        """Name the results that these records would end. Only a change of code may end any."""
+        before, after = self.reference.cells(), self.on_board()
+        standings = [standing for board in after.boards for standing in board.standings]
+        current = {entry.version for one in standings for entry in (one.entry, *one.attacks)}
+        lost = sorted(before.keys() - after.cells().keys())
+        unchanged = [before[cell] for cell in lost if current >= set(cell[1:])]
+        require(
+            not unchanged,
+            f"These results lack the new seeds, and would no longer count: {examples(unchanged)}. "
+            "Play as many seeds as they have, or more on every track that they count on",
+        )
+        return examples(list(dict.fromkeys(before[cell] for cell in lost)))
 
     def mismatches(self) -> Iterator[str]:
         """Say where the scores differ from those on record by more than processors explain."""

@@ -149,16 +149,16 @@ def _ties(board: Board) -> Iterator[str]:
     if not (tied := [standing for standing in board.ranked if standing.row["tied"]]):
         return
     rank, score = tied[0].row["rank"], board.track.ranking
-    first, *_, last = (standing for standing in tied if standing.row["rank"] == rank)
-    low, high = (number(score, standing.score) for standing in (last, first))
-    heading = score.heading.rstrip(".")
-    why = (
-        f"The entries ranked {rank} all score {high} in {heading}."
-        if low == high
-        else f"The entries ranked {rank} score from {low} to {high} in {heading}, but other "
-        "images, another training or a longer attack could reverse their order."
-    )
-    yield f"= marks a shared rank. {why} A rank is one plus the number of surely better entries."
+    texts = [number(score, standing.score) for standing in tied if standing.row["rank"] == rank]
+    start, heading = f" The entries ranked {rank}", score.heading.rstrip(".")
+    # A filter may have left only one of them.
+    why = f"{start} all score {texts[0]} in {heading}." * (len(texts) > 1)
+    if texts[0] != texts[-1]:
+        why = (
+            f"{start} score from {texts[-1]} to {texts[0]} in {heading}, but other images, another "
+            "training or a longer attack could reverse their order."
+        )
+    yield f"= marks a shared rank.{why} A rank is one plus the number of surely better entries."
 
 
 def _seeds_note(board: Board) -> str:

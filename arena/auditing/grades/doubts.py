@@ -51,7 +51,7 @@ def of_attacks(
     if answers(matches, LINK) and not any(match.track == REBUILD for match in matches):
         yield doubt("no attack tried to rebuild the images", cure)
     if _misses_control(matches, REBUILD):
-        yield doubt("no attack could rebuild a control that is known to leak", cure)
+        yield doubt("no attack could rebuild the images from a known leak", cure)
     if grade is Grade.none:  # Linkage cannot raise any other grade.
         yield from _of_linkage(matches, attacks)
 
@@ -89,7 +89,7 @@ def _of_linkage(matches: Sequence[Match], attacks: Mapping[str, Attack]) -> Iter
     if _misses_control(matches, LINK):
         ours = built_in_name("linkage")
         cure = "give more images that differ" if ours in attacks else f"add {_options([ours])}"
-        yield doubt("linkage could not match a control that is known to leak", cure)
+        yield doubt("linkage could not match the images from a known leak", cure)
 
 
 def _misses_control(matches: Sequence[Match], question: str) -> bool:

@@ -147,5 +147,5 @@ class Finding:
             ):
                 ours = built_in_name("portrait")
                 cure = "give more public images like the private ones"
-                cause = "the attacks did no better on a control that is known to leak"
+                cause = "the attacks did no better on a model that is known to leak"
                 yield doubt(cause, cure if ours in attacks else f"add -a {ours}")

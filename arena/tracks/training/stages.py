@@ -47,7 +47,7 @@ class Screen(Stage[Worst, None]):
     victim_count: int
 
     def settings(self) -> Any:
-        return [self.epoch, self.victim_count]
+        return [self.epoch or "early", self.victim_count]
 
     def run(self, inputs: StageInputs) -> tuple[Worst, None]:
         kept = kept_moments(self.train, inputs)
