@@ -79,7 +79,7 @@ def test_her_other_files_stay_and_force_replaces_only_what_is_in_the_way():
     assert main([*RUN, "--set", "activations.epochs=[1]"]) == 0
     assert Path("arena-out/plots/training-epochs.pdf").exists()
     assert main(["board", "--all", "--format", "csv"]) == 0
-    assert main(RUN) == 0
+    assert main([*RUN, "--set", "activations.epochs=[]"]) == 0
     assert not Path("arena-out/plots/training-epochs.pdf").exists()
     assert {path.read_text() for path in kept} == {"hers"}
     assert stat.S_IMODE(Path("arena-out").stat().st_mode) == 0o755

@@ -32,6 +32,12 @@ def stand_ins(monkeypatch):
     monkeypatch.setattr("arena.engine.tournament.Publisher", SilentPublisher)
 
 
+def amounts_for(protocol):
+    """The stand-ins are too few for a preset that counts its images."""
+    counted = (key for key in ("validation", "auxiliary") if getattr(protocol.data, key) > 1)
+    return {f"data__{key}": 0.1 for key in counted}
+
+
 def data_for(protocol):
     return "cifar10" if protocol.classes.people else None
 
@@ -39,7 +45,8 @@ def data_for(protocol):
 @pytest.mark.parametrize("preset", [name for name in preset_names() if name != DOWNLOADING])
 def test_presets_resolve(preset, tmp_path):
     protocol = load_protocol(preset)
-    graph = Arena(tmp_path, data_for(protocol), preset).prepare(None, None, data__size=8).plan
+    arena = Arena(tmp_path, data_for(protocol), preset)
+    graph = arena.prepare(None, None, data__size=8, **amounts_for(protocol)).plan
     assert len(graph.planned_matches) >= (1 + len(protocol.defenses)) * len(protocol.attacks) > 0
 
 
@@ -65,6 +72,7 @@ def test_presets_run_at_a_tiny_budget(preset, tmp_path):
         "activations__epochs": (protocol.activations.epochs or [])[:2],
         "defaults": budgets,
         "seeds": 1,
+        **amounts_for(protocol),
     }
     if preset == DOWNLOADING:
         require_weights()

@@ -105,7 +105,7 @@ def plots(board: Board) -> dict[str, dict[str, bytes]]:
     if not board.ranked:
         return {}
     drawers = {"trade-off": _trade_off}
-    if len({epoch for _, epoch in board.standings[0].opponents if epoch}) > 1:
+    if any(epoch for _, epoch in board.standings[0].opponents):
         drawers["epochs"] = _by_epoch
     if tuned := [standing for standing in board.ranked if standing.searches]:
         drawers["curves"] = partial(tuning_curves, tuned)
