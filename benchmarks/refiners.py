@@ -23,13 +23,14 @@ from arena.attacks.refiner import Refiner
 PROGRAM = """
 import argparse, dataclasses, json, sys, torch
 from arena.attacks.refiner import Refiner
-from victims import Victim, victim_of
+from victims import victim_of
 
 given, folder, steps = json.loads(sys.argv[1])
-view = victim_of(argparse.Namespace(**given | {"out": f"{folder}/out"})).view
+victim = victim_of(argparse.Namespace(**given | {"out": f"{folder}/out"}))
+view = victim.view
 weights, originals, seen = torch.load(f"{folder}/victim.pt", weights_only=True)
 view.client.load_state_dict(weights)
-victim = Victim(dataclasses.replace(view, **seen), originals)
+victim = dataclasses.replace(victim, view=dataclasses.replace(view, **seen), originals=originals)
 victim.attacked_by(Refiner(steps=1))
 print(json.dumps(victim.attacked_by(Refiner(steps=steps))))
 """

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from arena import ActivationView, Attack, Context
+from arena import ActivationView, Attack, Context, Images
 from arena.engine.planning.resolution import Choices
 from arena.engine.protocol.values import parse_override
 from arena.engine.stages.execution import Request, execute
@@ -22,6 +22,7 @@ from arena.toolkit import mse
 class Victim:
     view: ActivationView
     originals: Tensor
+    private: Images
 
     def attacked_by(self, attack: Attack) -> tuple[float, float]:
         """The MSE, and the CPU seconds that the whole attack took on one thread."""
@@ -42,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser, images: int | None) -> None:
 def victim_of(given: argparse.Namespace) -> Victim:
     """It is trained first, unless the output folder has it."""
     torch.set_num_threads(1)
-    choices = Choices(defenses=[given.defense], attacks=["linear"])
+    choices = Choices(defenses=[given.defense], attacks=["linear"], track="activations")
     plan = Tournament(given.preset, dict(map(parse_override, given.set)), choices, given.out).plan
     release, splits = list(plan.groups.values())[-1].release, plan.resolved.splits
     needed = set(lineage(release))
@@ -57,4 +58,4 @@ def victim_of(given: argparse.Namespace) -> Victim:
         encode=send,
         client=send.client,
     )
-    return Victim(view, release.victims(inputs).floats())
+    return Victim(view, release.victims(inputs).floats(), splits["private"])
