@@ -1,4 +1,4 @@
-"""From an attack's scores to a grade. docs/audit.md shows the pictures behind the thresholds."""
+"""From an attack's scores to a grade. docs/grades.md explains the thresholds."""
 
 from collections.abc import Mapping
 from enum import IntEnum

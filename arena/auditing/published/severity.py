@@ -1,4 +1,4 @@
-"""From a class attack's scores to a grade. docs/audit.md shows an example of each."""
+"""From a class attack's scores to a grade. docs/grades.md shows an example of each."""
 
 from arena.auditing.grades.severity import Grade, Scores
 
