@@ -63,7 +63,7 @@ def played(tmp_path_factory):
         tournament(
             "smoke",
             defenses=["topk", HOSTILE_NAMES[0]],
-            attacks=["linear", "sdar", "fsha", "gmi"],
+            attacks=["refiner", "sdar", "fsha", "gmi"],
             seeds=2,
             plugins=[plugin],
             out=folder / "old",
@@ -191,7 +191,7 @@ def test_the_link_lands_on_the_ranked_board_which_nobody_else_sees(page, board):
         page.go_forward()
         server, one = (
             page.url.partition("#")[0],
-            page.get_by_text("linear, seed 0").get_attribute("href"),
+            page.get_by_text("refiner, seed 0").get_attribute("href"),
         )
         follow(page, "All its matches")
         scored = cells(page, "aligned_mse")
@@ -199,7 +199,7 @@ def test_the_link_lands_on_the_ranked_board_which_nobody_else_sees(page, board):
         page.goto(server + everything)
         expect(scored).to_have_count(2 * len(board))
         page.goto(server + one)
-        expect(page.get_by_text("topk vs linear, activations, seed 0").first).to_be_visible()
+        expect(page.get_by_text("topk vs refiner, activations, seed 0").first).to_be_visible()
         page.goto(f"{page.url}/artifacts/reconstructions.png")
         picture = page.get_by_role("img", name="reconstructions.png")
         expect(picture).to_be_visible()
