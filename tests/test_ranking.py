@@ -151,6 +151,13 @@ def test_pairing_by_image_tells_a_steady_difference_from_a_chance_one():
     assert (ranks(played(1))["b"], ranks(played(-1))["b"]) == (2, 1)
 
 
+def test_recovered_follows_the_rows_score_when_a_seed_does_worse_than_a_guess():
+    errors = {"none": (0.006, 0.006), "a": (0.03, 0.09), "b": (0.054, 0.054)}
+    played = [match(name, mse=e, seed=s) for name in errors for s, e in enumerate(errors[name])]
+    shares = {row["defense"]: row["recovered"] for row in ranked(played)[0].rows}
+    assert shares == pytest.approx({"none": 0.9, "a": 0, "b": 0.1})
+
+
 def test_scores_that_print_alike_tie_however_many_seeds_agree():
     errors = {"a": [0.00104] * 200, "b": [0.001] * 200, "none": [0.00002] * 200}
     (shown,) = ranked(over_seeds(**errors))

@@ -13,6 +13,7 @@ from arena.leaderboards.pages.sections import board_section, study_section
 from arena.leaderboards.tables import explaining
 from arena.leaderboards.tables.listing import Listing
 from arena.leaderboards.tables.threats import threat_table
+from arena.notices import examples
 from arena.ranking.boards import Board
 from arena.ranking.selection import by_track
 from arena.ranking.studies import described, differences, in_order
@@ -68,7 +69,10 @@ class Report:
         if self.compares:
             keys = differences([board.info for board in boards])
             infos = {board.info.id: board.info for board in in_order(boards)}.values()
+            names = ", ".join(dict.fromkeys(one.name for one in infos))
+            varied = examples(list(dict.fromkeys(key for own in keys.values() for key in own)))
             return {
+                "title": f"{names}, by {varied}" if varied else names,
                 "sections": [study_section(self._page, self._listing(b)) for b in by_track(boards)],
                 "boards": [(one, described(keys[one.id])) for one in infos],
             }

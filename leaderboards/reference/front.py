@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from arena.leaderboards.reference.board import ReferenceBoard
-from arena.leaderboards.tables.finding import leaders, needless_server, sentences
+from arena.leaderboards.tables.finding import client_alone, leaders, needless_server, sentences
 from arena.leaderboards.tables.wording import ACCURACY, number
 from arena.ranking.boards import Board
 from arena.ranking.standings import Row
@@ -48,7 +48,7 @@ def chart(reference: ReferenceBoard) -> dict[str, Any] | None:
         "questions": questions,
         "rows": [(row, _price(row)) for row in shown],
         "more": len(board.rows) - len(shown),
-        "alone": board.client_alone and number(ACCURACY, board.client_alone),
+        "alone": client_alone(board),
     }
 
 

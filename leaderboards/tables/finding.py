@@ -45,12 +45,19 @@ def _server_adds(board: Board) -> float | None:
     return round(100 * (whole - board.client_alone), 9)
 
 
+def client_alone(board: Board) -> str:
+    """Give its accuracy as the board's tables do. They show the balanced one only if it differs."""
+    if board.client_alone is None or board.undefended is None:
+        return ""
+    return number(ACCURACY, board.undefended.accuracy(f"client_alone_{board.accuracies[-1]}"))
+
+
 def needless_server(board: Board) -> str:
     if (added := _server_adds(board)) is None or added >= board.info.accuracy_budget:
         return ""
     gain = f"only {added:.1f} points" if added > 0 else "nothing"
     return (
-        f"The client alone is enough here: it is {number(ACCURACY, board.client_alone)} accurate "
+        f"The client alone is enough here: it is {client_alone(board)} accurate "
         f"and sends only its answer, and the server adds {gain}, where a defense may spend "
         f"{board.info.accuracy_budget:g}."
     )
@@ -61,10 +68,10 @@ def _pointless(board: Board, tried: list[Row]) -> str:
         return ""
     if beaten := [row["defense"] for row in tried if row[BALANCED] <= alone + 1e-9]:
         return (
-            f"These defenses are pointless, since the client alone gets {number(ACCURACY, alone)} "
-            f"with no server to leak to, and they get no more: {examples(beaten, 8)}."
+            f"The client alone gets {client_alone(board)} with no server to leak to, so a defense "
+            f"that gets no more is pointless: {examples(beaten, 8)}."
         )
-    return "" if needless_server(board) else f"The client alone gets {number(ACCURACY, alone)}."
+    return "" if needless_server(board) else f"The client alone gets {client_alone(board)}."
 
 
 def leaders(board: Board) -> list[Row]:

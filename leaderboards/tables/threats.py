@@ -9,6 +9,8 @@ from arena.ranking.standings import Row
 from arena.store.output import StoredBoard
 from arena.store.tracks import RECOVERED
 
+_FLAGS = ("bypassed", "unbroken")
+
 
 def threat_boards(played: StoredBoard) -> list[Board]:
     """Return this protocol's boards. A track that it lacks comes from the folder's latest."""
@@ -26,7 +28,7 @@ def _cell(board: Board, name: str, row: Row | None) -> str:
     recovered = board.track.by_name.get(RECOVERED)
     marks = [f"{wording.number(recovered, row[RECOVERED])} recovered"] if recovered else []
     marks += [row["status"].replace("_", " ")] * (row["status"] != "ranked")
-    marks += [flag for flag in ("bypassed", "unbroken") if flag in row["flags"]]
+    marks += [flag for flag in _FLAGS if flag in row["flags"]]
     pooled = (column for column in board.track.columns if column.pooled and row[column.name])
     marks += [
         f"{c.heading.lower()} {wording.number(c, row[c.name])}" for c in pooled if c.digits is None
@@ -67,6 +69,11 @@ def threat_table(boards: Sequence[Board], own: str) -> wording.Table:
         about = track.about or f"{track.title}."
         label = name if name == track.name else f"{name} (the {track.name} track)"
         notes.append(f"{label}: {about}{other * (board.info.id != own)}")
+    meanings = {
+        flag: text for b in boards for flag, text in (wording.FLAGS | b.track.flags).items()
+    }
+    shown = {flag for board in boards for row in board.rows for flag in row["flags"]}
+    notes += [f"{flag}: {meanings[flag]}." for flag in _FLAGS if flag in shown & meanings.keys()]
     if absent := sorted({name for board in boards for name in board.absent}):
         notes.append(f"Absent from some tracks, {examples(absent)}: {wording.ABSENT}.")
     return wording.Table(

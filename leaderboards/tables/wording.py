@@ -149,13 +149,14 @@ def _ties(board: Board) -> Iterator[str]:
     if not (tied := [standing for standing in board.ranked if standing.row["tied"]]):
         return
     rank, score = tied[0].row["rank"], board.track.ranking
-    texts = [number(score, standing.score) for standing in tied if standing.row["rank"] == rank]
+    values = sorted(standing.score for standing in tied if standing.row["rank"] == rank)
+    texts = [number(score, value) for value in values]
     start, heading = f" The entries ranked {rank}", score.heading.rstrip(".")
     # A filter may have left only one of them.
     why = f"{start} all score {texts[0]} in {heading}." * (len(texts) > 1)
     if texts[0] != texts[-1]:
         why = (
-            f"{start} score from {texts[-1]} to {texts[0]} in {heading}, but other images, another "
+            f"{start} score from {texts[0]} to {texts[-1]} in {heading}, but other images, another "
             "training or a longer attack could reverse their order."
         )
     yield f"= marks a shared rank.{why} A rank is one plus the number of surely better entries."

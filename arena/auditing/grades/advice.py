@@ -34,29 +34,32 @@ def defense_name(row: Row) -> str:
 
 def place(row: Row) -> str:
     behind = "" if row["defense"] == UNDEFENDED else f" behind {defense_name(row)}"
-    return f"{row['cut']}{behind}"
+    return f"“{row['cut']}”{behind}"
 
 
 def summary(rows: Sequence[Row]) -> list[str]:
-    """Write a paragraph on the cuts, one on any defenses, and one on what to do next."""
+    """Write a paragraph on each cut and each defense of it, and then one on what to do next."""
     plain = sorted((row for row in rows if row["defense"] == UNDEFENDED), key=rank, reverse=True)
     defended = [row for row in rows if row["defense"] != UNDEFENDED]
-    before = {row["cut"]: row for row in plain}
-    paragraphs = [
-        " ".join(sentence for row in plain for sentence in _on_cut(row)),
-        " ".join(_on_defense(row, before[row["cut"]]) for row in defended),
-        f"What to do next. {' '.join(_next_steps(plain, defended))}",
-    ]
-    return list(filter(None, paragraphs))
+    paragraphs = []
+    for row in plain:
+        paragraphs.append(" ".join(_on_cut(row)))
+        paragraphs += [_on_defense(one, row) for one in defended if one["cut"] == row["cut"]]
+    return [*paragraphs, f"What to do next. {' '.join(_next_steps(plain, defended))}"]
+
+
+def doubts(rows: Sequence[Row]) -> Iterator[str]:
+    """State each doubt once, with the rows that have it."""
+    for doubt in dict.fromkeys(doubt for row in rows for doubt in row["doubts"]):
+        places = [place(row) for row in rows if doubt in row["doubts"]]
+        who = "Every row" if len(places) == len(rows) > 1 else " and ".join(places)
+        yield f"{who} may leak more, because {doubt}."
 
 
 def _on_cut(row: Row) -> Iterator[str]:
     severity, subject = row["severity"], f"What is sent at “{row['cut']}”"
-    if rank(row) >= Grade.linkable:
-        yield f"{subject} leaks, and is graded {severity}: {MEANINGS[severity]}.{_caveat(row)}"
-    else:
-        reasons = f", because {' and '.join(row['doubts'])}" * bool(row["doubts"])
-        yield f"{subject} is graded {severity}: {MEANINGS[severity]}{reasons}."
+    leaks = "leaks, and " * (rank(row) >= Grade.linkable)
+    yield f"{subject} {leaks}is graded {severity}: {MEANINGS[severity]}."
     if through := " and ".join(row["evidence_from"]):
         yield (
             f"That includes what was recovered through {through}, which reads only what is sent, "
@@ -71,10 +74,6 @@ def _on_cut(row: Row) -> Iterator[str]:
             f"{row['attribute_name'].capitalize()} can be read for {row['attribute']:.0%} of the "
             f"images, where always naming the commonest gets {row['attribute_majority']:.0%}."
         )
-
-
-def _caveat(row: Row) -> str:
-    return f" It may leak more, because {' and '.join(row['doubts'])}." * bool(row["doubts"])
 
 
 def _linked(row: Row) -> str:
@@ -100,7 +99,7 @@ def _on_defense(row: Row, before: Row) -> str:
         text += f" kept {row['agreement']:.0%} of the model's {what} on the private images, and"
     severity = row["severity"]
     if severity == INCONCLUSIVE:
-        return f"{text} is inconclusive, because {' and '.join(row['doubts'])}."
+        return f"{text} is inconclusive: {MEANINGS[severity]}."
     if severity == "none":
         price = "" if _is_usable(row) else ", but leaves the model of little use"
         return f"{text} was enough against these attacks{price}."
@@ -111,7 +110,7 @@ def _on_defense(row: Row, before: Row) -> str:
         text += f", and an attacker {_linked(row)}"
     if rank(row) > rank(before):
         text += ". That is worse than without it, since the defense reads the image itself"
-    return f"{text}.{_caveat(row)}"
+    return f"{text}."
 
 
 def _next_steps(plain: Sequence[Row], defended: Sequence[Row]) -> Iterator[str]:
@@ -127,13 +126,13 @@ def _next_steps(plain: Sequence[Row], defended: Sequence[Row]) -> Iterator[str]:
         key=lambda row: (rank(row), -(row["agreement"] or 0)),
     )
     if leaking and rank(best) < rank(leaking[0]) and not best["doubts"]:
-        behind = f" behind {defense_name(best)}" * (best["defense"] != UNDEFENDED)
-        yield f"Of what was tried, “{best['cut']}”{behind} gives away least."
+        yield f"Of what was tried, {place(best)} gives away least."
     if leaking and rank(best) >= Grade.linkable:
         yield _why_it_still_leaks(defended)
         yield "Keeping more of the model on the device, or sending only its decision, also helps."
-    if any(row["doubts"] for row in (*plain, *defended)):
+    if stated := list(doubts([*plain, *defended])):
         yield "Do not rely on a grade that is in doubt: settle each doubt, and audit again."
+        yield from stated
     elif not leaking:
         yield "Confirm it with more images and --seeds 3, and audit again when the model changes."
 

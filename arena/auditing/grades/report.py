@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from arena.auditing.grades.advice import MEANINGS, defense_name, place
+from arena.auditing.grades.advice import MEANINGS, defense_name, doubts, place
 from arena.auditing.grades.advice import summary as of_cuts
 from arena.auditing.grades.findings import Finding, Row
 from arena.auditing.grades.grading import REBUILD, answers, best
@@ -45,6 +45,8 @@ _TERMS = {
     "Retrieval": "The recognition of the public images that the model likes best.",
     "Real images": "The recognition of real images of each class, which is the ceiling.",
     "Attack": "The method that recovered most.",
+    "Known leak": "A made-up case that surely gives the images away. Attacks that fail on it are "
+    "too weak for their other failures to mean anything.",
 }
 _FLAGS = FLAGS | track_info.FLAGS
 _FLAGS |= {
@@ -123,7 +125,7 @@ def _notes(rows: Sequence[Row], defended: bool) -> Iterator[str]:
             f"{row['attribute_majority']:.1%}."
         )
     for row in (row for row in rows if defended and row["agreement_of"]):
-        yield f"Agreement at {row['cut']}: {AGREEMENTS[row['agreement_of']]}."
+        yield f"Agreement at “{row['cut']}”: {AGREEMENTS[row['agreement_of']]}."
     if rows[0]["seeds"] > 1:
         yield f"±: a 95% interval over {rows[0]['seeds']} seeds. The worst seed sets the grade."
     for row in rows:
@@ -131,8 +133,7 @@ def _notes(rows: Sequence[Row], defended: bool) -> Iterator[str]:
         yield from (f"{note}." for note in row["notes"])
         if through := " and ".join(row["evidence_from"]):
             yield f"{place(row)} includes what was recovered through {through}."
-        if row["doubts"]:
-            yield f"{place(row)} may leak more: {'; '.join(row['doubts'])}."
+    yield from doubts(rows)
     yield "An attacker with more images, more time or a new method may recover more."
 
 
@@ -149,7 +150,8 @@ def page_files(
         for finding, row in zip(findings, rows, strict=False)
     ]
     scales = {"a cut": findings and MEANINGS, "weights": weights and published.MEANINGS}
-    headings = {heading for table in tables(rows) for heading in table.headings}
+    met = {heading for table in tables(rows) for heading in table.headings}
+    met |= {"Known leak" for row in rows for doubt in row["doubts"] if "known leak" in doubt}
     return page.render(
         "audit.html",
         summary=summary(rows),
@@ -157,7 +159,7 @@ def page_files(
         details=details,
         subtitle=subtitle,
         weights=weights and published.evidence(page, weights, rows[-1]),
-        glossary=[(term, text) for term, text in _TERMS.items() if term in headings],
+        glossary=[(term, text) for term, text in _TERMS.items() if term in met],
         scales={what: meanings for what, meanings in scales.items() if meanings},
     )
 

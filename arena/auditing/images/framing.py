@@ -37,7 +37,8 @@ def framed(
     gain = 255 // max(1, max(int(pixels.max()) for pixels in everything) - black)
     notes = list(cut.notes)
     if not seen.all():
-        notes.append(f"{cut.name} sees {seen.float().mean():.0%} of each image, which is graded")
+        share = seen.float().mean()
+        notes.append(f"“{cut.name}” sees {share:.0%} of each image, and is graded on that part")
     if gain >= _LEAST_GAIN:
         notes.append(f"The images are faint, and are graded at {gain} times their contrast")
     elif seen.all():
