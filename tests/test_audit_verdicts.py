@@ -336,6 +336,8 @@ def test_the_gate_judges_the_defended_rows_and_fails_when_in_doubt(command):
     assert main([*linked, "--fail-on", "linkable"]) == 3
     assert main([*linked, "--fail-on", "coarse"]) == 3  # Nothing tried to rebuild.
     assert main([*linked, *drowned, "--fail-on", "exact"]) == 3
+    summary = Path("arena-out/audit.html").read_text().partition("<table")[0]
+    assert summary.count("no attack tried to rebuild") == summary.count("Every row may leak") == 1
     gate = [*command, "-a", "linear", *drowned, "--fail-on", "linkable"]
     assert main(gate) == 0
     page = Path("arena-out/audit.html").read_text()
@@ -361,7 +363,7 @@ def test_a_doubt_fails_the_gate_and_its_cure_finds_the_leak(command, capsys, att
     cure = re.search(rf"{doubt}[^(]*\(to settle it, add (.*?)\)", message)[1]
     assert "and may leak more" in message
     assert main([*gate, *shlex.split(cure)]) == 3
-    assert "fails: 0 is exact\n" in capsys.readouterr().err
+    assert "fails: “0” is exact\n" in capsys.readouterr().err
 
 
 def test_an_improving_attack_gets_more_effort_and_then_a_cure_that_passes(command, capsys):

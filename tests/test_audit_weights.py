@@ -92,7 +92,7 @@ def test_a_leak_is_graded_pictured_in_private_and_resumed(audited, trained, caps
     assert (row["severity"], row["attack"], row["doubts"]) == ("recognisable", "Oracle", [])
     assert row["recognition"] > 0.7 and 0 <= row["attack_accuracy"] <= 1
     assert (row["classes"], row["errors"], row["notes"]) == (5, [], [])
-    assert failures([row], "exact", []) == ["weights is recognisable"]
+    assert failures([row], "exact", []) == ["“weights” is recognisable"]
     assert b"data:image" not in page and page.count(b".png") == 2
     assert len(list(audited.out.glob("private-pictures/audit/*.png"))) == 2
     assert "Expect about" in capsys.readouterr().err
@@ -124,7 +124,7 @@ def test_weights_stand_beside_cuts_and_no_defense_excuses_them(audited, trained)
         ("weights", "none"),
     ]
     assert list(rows[0]) == list(rows[2]) and rows[0]["attack_accuracy"] is None
-    assert "weights is recognisable" in failures(rows, "coarse", ["dropout"])
+    assert "“weights” is recognisable" in failures(rows, "coarse", ["dropout"])
     assert b"The grades of a cut" in page and b"The grades of weights" in page
 
 
