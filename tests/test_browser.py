@@ -185,7 +185,7 @@ def test_the_link_lands_on_the_ranked_board_which_nobody_else_sees(page, board):
         page.get_by_role("link", name="topk ·").click()
         page.get_by_text("Show more").first.click()
         expect(page.get_by_text("the strongest attack")).to_have_count(2)
-        expect(page.get_by_alt_text("Curves")).not_to_have_js_property("naturalWidth", 0)
+        expect(page.locator('img[src*="curves.png"]')).not_to_have_js_property("naturalWidth", 0)
         page.go_back()
         assert_ranked(page, board)
         page.go_forward()
