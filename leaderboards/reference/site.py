@@ -110,6 +110,7 @@ def build_site(references: Sequence[ReferenceBoard], address: str | None = None)
         found=front.found(first),
         trust=front.trust(first),
         client=explaining.CLIENT,
+        guess=explaining.GUESS,
         citation=_citation(first, address),
         **common,
     )

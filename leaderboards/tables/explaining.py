@@ -31,8 +31,8 @@ _TERMS = {
     "unmeasured": "Its attacks or its judge cannot show how private it is, so it has no rank.",
 }
 GUESS = (
-    "The best that an attacker can do without rebuilding anything. The notes under the table list "
-    "the ways that were tried. An attack that does no better has shown nothing."
+    "The best that an attacker can do without rebuilding anything, such as showing a typical image "
+    "of the class. An attack that does no better has shown nothing."
 )
 CLIENT = (
     "The client runs a model's first layers on a private image, and sends their output, the "
@@ -57,6 +57,7 @@ def settings(boards: Sequence[Board]) -> list[tuple[str, str]]:
     """List the protocol's keys that have a value, except those of unplayed tracks."""
     info = boards[0].info
     unplayed = {track.name for track in info.tracks} - {board.track.name for board in boards}
+    unplayed.discard("training")  # That section holds the recipe, which every track uses.
     return [
         (key, str(value))
         for key, value in flattened(info.protocol)
