@@ -98,10 +98,10 @@ def _board_page(reference: ReferenceBoard, **common: Any) -> Files:
 
 
 def build_site(references: Sequence[ReferenceBoard], address: str | None = None) -> Files:
-    """The front page shows the first board that has ranks, or else the first with records."""
+    """The front page shows the first board that has a chart, or else the first with records."""
     taken = [one.name for one in references if one.page == INDEX or is_entry_page(one.page)]
     require(not taken, f"The site needs that name for another page; rename {examples(taken)}")
-    first = max(references, key=lambda one: (any(b.ranked for b in one.boards), bool(one.boards)))
+    first = max(references, key=lambda one: (bool(front.chart(one)), bool(one.boards)))
     common = {"references": references, "address": address}
     files = Page(INDEX, links=links(first)).render(
         "front.html",
