@@ -71,7 +71,8 @@ def test_the_wheel_holds_every_source_file_and_is_what_runs(installed):
         Path("" if folder == "arena" else "arena", path.relative_to(ROOT)).as_posix()
         for folder in ("arena", "attacks", "defenses", "leaderboards")
         for path in (ROOT / folder).rglob("*")
-        if path.is_file() and "__pycache__" not in path.parts and not path.name.startswith(".")
+        if path.is_file()
+        and not any(part.startswith((".", "__pycache__")) for part in path.relative_to(ROOT).parts)
     }
     with zipfile.ZipFile(installed.wheel) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == sources
