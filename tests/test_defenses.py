@@ -53,8 +53,7 @@ def test_top_k_ignores_the_rest_of_the_batch(keep, count):
 
 
 @pytest.mark.slow
-def test_distance_correlation_equals_the_dcor_packages(monkeypatch):
-    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # Its import would compile for up to a minute.
+def test_distance_correlation_equals_the_dcor_packages():
     import dcor
 
     x = torch.rand(40, 30)
