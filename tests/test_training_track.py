@@ -241,6 +241,32 @@ def test_averaging_repeats_takes_fresh_noise_away(arena):
     assert rows(summary, "training")["none"]["repeats"] is None
 
 
+@dataclass
+class NarrowAndNoisy(Defense):
+    """Its message is too narrow to be solved for, so noise that repeats is taken for no disguise."""
+
+    repeats: bool = False
+    in_training = True
+
+    def release(self, z, x):
+        sent = z[:, : z.shape[1] // 4]
+        seeds = (255 * x.sum((1, 2, 3))).long() if self.repeats else torch.randint(2**30, (len(x),))
+        generators = (torch.Generator().manual_seed(seed) for seed in seeds.tolist())
+        return sent + 5 * torch.stack(
+            [torch.randn(sent.shape[1:], generator=g) for g in generators]
+        )
+
+    def server_restore(self, sent):
+        return sent.repeat(1, 4, 1, 1)
+
+
+def test_subtracting_repeats_takes_away_noise_that_repeats(arena):
+    summary = arena.play([NarrowAndNoisy(), NarrowAndNoisy(True)], training__epochs=3, **BOTH)
+    fresh, repeating = (row for _, row in sorted(rows(summary, "training").items())[:2])
+    assert repeating["repeats"] == 2
+    assert repeating["mse"] < 0.6 * fresh["mse"]
+
+
 def test_what_is_kept_does_not_grow_with_the_run_and_changes_no_weight(arena):
     assert len(epochs_to_keep(None, 100)) == len(epochs_to_keep(None, 100_000)) == 13
     (kept,), (plain,) = trained(arena, "none", **BOTH), trained(arena, "none")

@@ -1,4 +1,7 @@
-"""A server gets each image once an epoch, with fresh noise. It matches the repeats and averages."""
+"""A server gets each image once an epoch, and matches the repeats.
+
+Averaging them takes fresh noise away. Subtracting them takes away noise that repeats too.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -15,10 +18,14 @@ MOST_VALUES = 2**27
 """Large messages are matched among fewer images, which only helps the attacker."""
 
 
-class _Mean(nn.Module):
-    def __init__(self, senders: Sequence[nn.Module], augmentation: Collection[str]) -> None:
+class _Combination(nn.Module):
+    def __init__(
+        self, senders: Sequence[nn.Module], augmentation: Collection[str], subtracts: bool
+    ) -> None:
         super().__init__()
-        self.senders, self.augmentation = nn.ModuleList(senders), augmentation
+        self.senders, self.subtracts = nn.ModuleList(senders), subtracts
+        # To subtract, the server picks repeats that happened to be augmented alike.
+        self.augmentation = () if subtracts else augmentation
 
     def each(self) -> list[Callable[[Tensor], Tensor]]:
         """The last message shows the image that is scored, and the others crop or flip it."""
@@ -28,20 +35,29 @@ class _Mean(nn.Module):
     def _augmented(self, send: nn.Module, x: Tensor) -> Tensor:
         return send(augment(x, self.augmentation))  # type: ignore[no-any-return]
 
+    def of(self, last: Tensor, mean: Tensor) -> Tensor:
+        return last - mean if self.subtracts else mean
+
     def forward(self, x: Tensor) -> Tensor:
-        return torch.stack([send(x) for send in self.each()]).mean(0)
+        messages = torch.stack([send(x) for send in self.each()])
+        return self.of(messages[0], messages.mean(0))
 
 
-class Averaged(Sender):
-    """The mean of what several epochs' senders make of one image. An attack trains through it."""
+class Combined(Sender):
+    """The mean of several epochs' messages of one image, or else the last one less that mean.
 
-    def __init__(self, senders: Sequence[Sender], augmentation: Collection[str]) -> None:
-        clients = _Mean([send.client for send in senders], augmentation)
+    An attack trains through it.
+    """
+
+    def __init__(
+        self, senders: Sequence[Sender], augmentation: Collection[str], subtracts: bool
+    ) -> None:
+        clients = _Combination([send.client for send in senders], augmentation, subtracts)
         super().__init__(clients, senders[-1].parts)
-        self.mean, self.last = _Mean(senders, augmentation), senders[-1]
+        self.combination, self.last = _Combination(senders, augmentation, subtracts), senders[-1]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.mean.forward(x)
+        return self.combination.forward(x)
 
     def message(self, x: Tensor) -> Tensor:
         return self.last.message(x)
@@ -54,14 +70,15 @@ def received(send: Sender, crowd: Images, count: int) -> Tensor:
     It is told each message's label, but not which messages show the same image.
     """
     held = in_batches(send, crowd[:count].floats())
-    if isinstance(send, Averaged):
+    if isinstance(send, Combined):
+        senders = send.combination.each()
         for label in crowd.labels[:count].unique():
             members = (crowd.labels == label).nonzero()[:, 0]
-            room = MOST_VALUES // (held[0].numel() * len(send.mean.senders))
+            room = MOST_VALUES // (held[0].numel() * len(senders))
             members = members[: max(room, int((members < count).sum()))]
             images, wanted = crowd[members].floats(), members < count
-            means = matched_means([in_batches(one, images) for one in send.mean.each()])
-            held[members[wanted]] = means[wanted]
+            epochs = [in_batches(one, images) for one in senders]
+            held[members[wanted]] = send.combination.of(epochs[0], matched_means(epochs))[wanted]
     return held
 
 

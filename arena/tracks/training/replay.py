@@ -16,7 +16,7 @@ from arena.engine.stages.moments import Moment
 from arena.engine.stages.stage import StageInputs
 from arena.engine.stages.training import Train
 from arena.seeding import stream
-from arena.tracks.training.repeats import Averaged
+from arena.tracks.training.repeats import Combined
 from arena.training.deployment import Deployed, Sender, batch_size
 
 MOST_CALIBRATION_IMAGES = 256
@@ -34,15 +34,17 @@ def kept_moments(train: Train, inputs: StageInputs) -> list[Kept]:
     return [*earlier, *(Kept(train, moment) for moment in own)]
 
 
-def replay(moments: Sequence[Kept], inputs: StageInputs, data: Images) -> Deployed:
-    """Return a model that sends as at the one moment, or sends the mean over several.
+def replay(
+    moments: Sequence[Kept], inputs: StageInputs, data: Images, subtracts: bool = False
+) -> Deployed:
+    """Return a model that sends as at the one moment, or combines the messages of several.
 
     The attacker's copy has the moment's state too, since a defense may follow a schedule.
     """
     *earlier, last = (_as_in_training(*kept, inputs, data) for kept in moments)
     if earlier:
         senders = [one.send for one in (*earlier, last)]
-        last.send = Averaged(senders, moments[-1].train.recipe.augment)
+        last.send = Combined(senders, moments[-1].train.recipe.augment, subtracts)
     return last
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,13 +26,16 @@ CROWD = 4
 """A victim's repeats must be found among those of this many times as many images."""
 WINDOWS = (3, MOST_REPEATS)
 SCREENING_PIXELS, FEWEST_SCREENED, MOST_SCREENED = 2**19, 32, 512
+CLEAR_GAIN = 0.2
+"""A difference is harder to decode than a message, so it must take this share off the error."""
 
 
 @dataclass(frozen=True)
 class Worst:
     moments: list[int]
-    """These index the kept moments. The messages of several are averaged."""
+    """These index the kept moments. The messages of several are averaged, or else subtracted."""
     epoch: int
+    subtracts: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -53,21 +57,33 @@ class Screen(Stage[Worst, None]):
         kept = kept_moments(self.train, inputs)
         crowd = inputs.splits["auxiliary"][: CROWD * self.victim_count].to(inputs.ctx.device)
 
-        def sender(moments: Sequence[int]) -> Sender:
-            return replay([kept[index] for index in moments], inputs, crowd).send
+        def sender(moments: Sequence[int], subtracts: bool = False) -> Sender:
+            return replay([kept[index] for index in moments], inputs, crowd, subtracts).send
 
-        def error(moments: Sequence[int]) -> float:
+        @cache
+        def error(moments: tuple[int, ...], subtracts: bool = False) -> float:
             # Every candidate meets the same noise.
-            with stream("screen"), unmasked(send := sender(moments), crowd[:PROBES].floats()):
+            with (
+                stream("screen"),
+                unmasked(send := sender(moments, subtracts), crowd[:PROBES].floats()),
+            ):
                 found = _linear_error(send, crowd)
             inputs.ctx.log("linear_error", found)
             return found
 
-        candidates = [[index] for index in self._in_epoch(kept)]
-        if is_random(sender(candidates[-1]), crowd[:4].floats()):
-            candidates += _windows(kept, candidates[-1][0])
+        *_, last = moments = self._in_epoch(kept)
+        candidates: list[tuple[int, ...]] = [(index,) for index in moments]
+        if is_random(sender([last]), crowd[:4].floats()):
+            candidates += _windows(kept, last)
         worst = min(candidates, key=error) if len(candidates) > 1 else candidates[0]
-        return Worst(worst, kept[worst[-1]].moment["epoch"]), None
+        first = next(index for index, one in enumerate(kept) if one.train is kept[last].train)
+        subtracts = (
+            self.epoch is None
+            and kept[first].moment["epoch"] < kept[last].moment["epoch"]
+            and error((first, last), True) < (1 - CLEAR_GAIN) * error(worst)
+        )
+        worst = (first, last) if subtracts else worst
+        return Worst(list(worst), kept[worst[-1]].moment["epoch"], subtracts), None
 
     def _in_epoch(self, kept: Sequence[Kept]) -> list[int]:
         """Earlier phases count as the first epoch. A training that ended early offers its last."""
@@ -78,7 +94,7 @@ class Screen(Stage[Worst, None]):
         return [index for index, epoch in enumerate(epochs) if epoch == reached]
 
 
-def _windows(kept: Sequence[Kept], last: int) -> Iterator[list[int]]:
+def _windows(kept: Sequence[Kept], last: int) -> Iterator[tuple[int, ...]]:
     """Yield runs of epochs that end at `last`. The client drifts, so a short one may do better.
 
     Where only some clients take part in an epoch, each image repeats that much more rarely.
@@ -93,7 +109,7 @@ def _windows(kept: Sequence[Kept], last: int) -> Iterator[list[int]]:
     for length in sorted({min(window, end) for window in WINDOWS}):
         ago = (round(repeat * interval) for repeat in range(length - 1, 0, -1))
         if earlier := [ends[end - back] for back in ago if back < length and end - back in ends]:
-            yield [*earlier, last]
+            yield (*earlier, last)
 
 
 @torch.no_grad()
@@ -122,8 +138,8 @@ class Traffic(SendingTrained[NoValues, Intercepted]):
         return self.victim_count
 
     def deploy(self, inputs: StageInputs, data: Images, fresh: bool) -> Deployed:
-        kept = kept_moments(self.train, inputs)
-        return replay([kept[i] for i in inputs.values(self.screen).moments], inputs, data)
+        kept, worst = kept_moments(self.train, inputs), inputs.values(self.screen)
+        return replay([kept[i] for i in worst.moments], inputs, data, worst.subtracts)
 
     def circumstances(self, inputs: StageInputs) -> dict[str, int]:
         worst = inputs.values(self.screen)

@@ -17,7 +17,7 @@ from arena.tracks.watched.track import WatchedTrack
 _REPEATS = Column(
     name="repeats",
     heading="Repeats",
-    meaning="How many epochs' messages of each image the server matched and averaged.",
+    meaning="How many epochs' messages of each image the server matched and combined.",
     digits=0,
     shown="if_known",
 )
