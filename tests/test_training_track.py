@@ -243,7 +243,7 @@ def test_averaging_repeats_takes_fresh_noise_away(arena):
 
 @dataclass
 class NarrowAndNoisy(Defense):
-    """Its message is too narrow to be solved for, so noise that repeats is taken for no disguise."""
+    """Its message is too narrow to be solved for, so its noise is taken for no disguise."""
 
     repeats: bool = False
     in_training = True
