@@ -234,6 +234,18 @@ def test_mnist_is_read_from_torchvisions_files():
     assert torch.equal(found.images.pixels[:4, 0], torch.from_numpy(GREY))
 
 
+def test_lfwcrop_is_read_by_the_names_in_its_files():
+    reader, folder = Reader(Geometry(8), Path("root")), Path("root/lfwcrop_color/faces")
+    with pytest.raises(InputError, match=r"Unpack its lfwcrop_color\.zip"):
+        reader.read("lfwcrop")
+    folder.mkdir(parents=True)
+    for shade, stem in enumerate(["A_B_0001", "A_B_0002", "A_B_C_0001"]):
+        Image.new("RGB", (8, 8), (shade, 0, 9)).save(folder / f"{stem}.ppm")
+    found = reader.read("lfwcrop")
+    assert (found.class_names, found.images.labels.tolist()) == (("A_B", "A_B_C"), [0, 0, 1])
+    assert found.images.pixels[:, 0, 0, 0].tolist() == [0, 1, 2]
+
+
 def test_celeba_is_read_by_identity_and_cropped():
     base = Path("root/celeba")
     (base / "img_align_celeba").mkdir(parents=True)

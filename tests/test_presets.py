@@ -12,7 +12,7 @@ from arena.ranking.boards import boards_of
 from support import AUDITS_ONLY, ROOT, Arena, SilentPublisher, is_settled, require_weights, rows
 
 DOWNLOADING, RESNET = "kedmi-cifar10-timm", "timm/resnet18.a1_in1k"
-OFFLINE = ("digits", "field", "frontier", "grand", "quickstart", "servers", "smoke")
+OFFLINE = ("digits", "digits-v2", "field", "frontier", "grand", "quickstart", "servers", "smoke")
 
 
 @pytest.fixture(autouse=True)
@@ -34,8 +34,8 @@ def stand_ins(monkeypatch):
 
 def amounts_for(protocol):
     """The stand-ins are too few for a preset that counts its images."""
-    counted = (key for key in ("validation", "auxiliary") if getattr(protocol.data, key) > 1)
-    return {f"data__{key}": 0.1 for key in counted}
+    roles = ("validation", "auxiliary", "source")
+    return {f"data__{role}": 0.1 for role in roles if getattr(protocol.data, role) > 1}
 
 
 def data_for(protocol):

@@ -150,12 +150,13 @@ def page_files(
         for finding, row in zip(findings, rows, strict=False)
     ]
     scales = {"a cut": findings and MEANINGS, "weights": weights and published.MEANINGS}
-    met = {heading for table in tables(rows) for heading in table.headings}
+    shown = tables(rows)
+    met = {heading for table in shown for heading in table.headings}
     met |= {"Known leak" for row in rows for doubt in row["doubts"] if "known leak" in doubt}
     return page.render(
         "audit.html",
         summary=summary(rows),
-        tables=tables(rows),
+        tables=shown,
         details=details,
         subtitle=subtitle,
         weights=weights and published.evidence(page, weights, rows[-1]),
