@@ -12,7 +12,8 @@ from arena import InputError
 from arena.defenses.cem import CENTRES, k_means, spread_out
 from arena.defenses.gaussian_channel import GaussianChannel
 from arena.defenses.local_dp import LocalDp, delta_of, largest_mu
-from support import rows, trained
+from arena.tracks.training.replay import kept_moments, replay
+from support import last_release, rows, trained
 
 
 @pytest.mark.parametrize("loudness", [1e-4, 1.0, 1e4])
@@ -23,6 +24,18 @@ def test_no_client_can_shout_over_the_channel(loudness):
     likeness = torch.cosine_similarity(sent.flatten(), z.flatten(), dim=0)
     assert likeness == pytest.approx(1 / math.sqrt(5), abs=0.02)
     assert GaussianChannel().release(0 * z, z).isfinite().all()
+
+
+def test_a_sieve_is_noisy_from_its_first_step_and_wastes_no_power_on_a_mean(arena):
+    release, inputs = last_release(arena, "sieve(sigma=1)", activations__epochs=None)
+    images = inputs.splits["auxiliary"]
+    send = replay(kept_moments(release.train, inputs)[:1], inputs, images).send
+    with torch.no_grad():
+        first, second = (send(images.floats()) for _ in range(2))
+    assert torch.cosine_similarity(first.flatten(), second.flatten(), 0) == pytest.approx(
+        0.5, abs=0.1
+    )
+    assert first.mean((0, 2, 3)).abs().max() < 0.15
 
 
 def test_the_gaussian_bound_is_exact():

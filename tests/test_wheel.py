@@ -164,7 +164,9 @@ def test_the_walk_from_a_new_file_to_a_verified_record(installed):
         protocol.write("[activations]\nepochs = []\n")  # Each track costs a start of Ray.
     installed.shell("arena reference play tiny --records records -d topk --publish --serial")
     page = (ROOT / "docs" / "reference-board.md").read_text().partition("## Maintaining")[0]
-    page = page.replace("-d 'ressfl(weight=tune)'", "-d topk").replace(" ours ", " tiny ")
+    page = page.replace("-d 'ressfl(weight=tune)'", "-d topk")
+    page = re.sub(r"arena reference (play|verify|site)", r"\g<0> --records records", page)
+    page = page.replace("digits-v2 --plugin", "tiny --plugin")
     # `verify` keeps Ray, which it starts once for each track in one process.
     output = installed.follow(page.replace("--by", "--serial --by"))
     assert output.count("On the board: ") == 2

@@ -10,7 +10,7 @@ from arena.ranking.comparison import typical_spread
 from arena.ranking.standings import BALANCED, AttackResults, Row, Standing, epoch_of
 from arena.ranking.statistics import Z, half_width, sampling_error
 from arena.store.records import UNCONVERGED, UNDEFENDED, BoardInfo, Entry, Match, Search
-from arena.store.tracks import RECOVERED, Column
+from arena.store.tracks import RECOVERED, Column, recovered_share
 
 _ARITHMETIC = ("client_macs", "server_macs")
 DOUBTS = {
@@ -233,7 +233,7 @@ def _score(standing: Standing, column: Column) -> float | None:
     guess = standing.result.guess
     if column.name == RECOVERED and guess and standing.track.ranking.private == "higher":
         # A mean of the seeds' shares, each cut off at 0, could contradict the row's score.
-        return max(0.0, 1 - standing.score / guess)
+        return recovered_share(standing.score, guess)
     if column.best_of is None:
         return standing.result.mean(column.name)
     means = (results.mean(column.best_of) for results in standing.results.values())

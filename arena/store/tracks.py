@@ -18,6 +18,11 @@ ROW_FIELDS = (
 )
 
 
+def recovered_share(error: float, guess: float) -> float:
+    """Return the share of a guess's error that an attack removes."""
+    return min(1.0, max(0.0, 1 - error / guess)) if guess > 0 else 0.0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Column:
     """One score of a row. Its value is the mean over seeds for the strongest attack."""

@@ -67,7 +67,7 @@ def row_curves(
         return None
     with drawing.house_style():
         figure = Figure(figsize=(4.4 * count, 3))
-        figure.subplots_adjust(0.18 / count, 0.17, 0.98, 0.9, wspace=0.3)
+        figure.subplots_adjust(0.25 / count, 0.17, 0.98, 0.9, wspace=0.35)
         panels = iter(figure.subplots(1, count, squeeze=False)[0])
         for (name, curve), axes in zip(curves, panels, strict=False):
             axes.plot(range(1, len(curve) + 1), curve, ".-", color=drawing.COLOURS[0])

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from arena.hashing import checksum
 from arena.notices import without_paths
@@ -72,7 +72,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         finalize=_shareable,
     )
-    environment.filters["breakable"] = _breakable
+    environment.filters |= {"breakable": _breakable, "prose": _prose}
     return environment
 
 
@@ -82,6 +82,11 @@ def _shareable(value: Any) -> Any:
 
 
 def _breakable(name: str) -> Markup:
-    """Let a SPEC wrap between its parts, so that it does not break within a word."""
-    parts = re.split(r"(?<=\w\()(?=\w+=)|(?<=[\w)]\+)(?=[^\W\d])", without_paths(name))
+    """Let a long SPEC wrap between its parts, so that it does not break within a word."""
+    parts = re.split(r"(?<=\w{10}\()(?=\w+=)|(?<=[\w)]\+)(?=[^\W\d])", without_paths(name))
     return Markup("<wbr>").join(parts)
+
+
+def _prose(text: str) -> Markup:
+    """Show as code what a docstring puts between backticks."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(without_paths(text))))

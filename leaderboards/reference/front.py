@@ -89,5 +89,5 @@ def trust(reference: ReferenceBoard) -> str:
     if unsettled := sum(UNCONVERGED in row["flags"] for row in rows):
         said.append(f"Longer attacks could still change {unsettled} of the {len(rows)} ranks.")
     if unplayed := reference.unplayed():
-        said.append(f"{len(unplayed)} of this board's entries have not been played yet.")
+        said.append(f"We have not yet played {len(unplayed)} of this board's entries.")
     return " ".join(said)

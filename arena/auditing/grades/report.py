@@ -146,7 +146,7 @@ def page_files(
 ) -> Files:
     """The rows are those of the `findings`, and then that of any `weights`."""
     details = [
-        {"row": row, "defense": defense_name(row), **_evidence(page, finding)}
+        {"row": row, "place": place(row), **_evidence(page, finding)}
         for finding, row in zip(findings, rows, strict=False)
     ]
     scales = {"a cut": findings and MEANINGS, "weights": weights and published.MEANINGS}

@@ -10,7 +10,7 @@ from arena.scores.aligned_mse import AlignedMse
 from arena.scores.mse import Mse
 from arena.scores.psnr import Psnr
 from arena.scores.ssim import Ssim
-from arena.store.tracks import RECOVERED, Column, Figure, Gallery, Note, TrackInfo
+from arena.store.tracks import RECOVERED, Column, Figure, Gallery, Note, TrackInfo, recovered_share
 
 BUILT_IN: dict[str, Score] = {
     "mse": Mse(),
@@ -42,8 +42,7 @@ FLAGS = {
 def recovered(scores: Mapping[str, float], name: str, score: Score) -> float:
     """A likeness, such as SSIM, is no error, so the aligned error then stands in for it."""
     error = name if score.private == "higher" else "aligned_mse"
-    guessed = min(scores[f"{guess}_{error}"] for guess in GUESSES)
-    return min(1.0, max(0.0, 1 - scores[error] / guessed)) if guessed > 0 else 0.0
+    return recovered_share(scores[error], min(scores[f"{guess}_{error}"] for guess in GUESSES))
 
 
 def scores_of(added: Mapping[str, Entrant[Score]]) -> dict[str, Score]:
