@@ -240,10 +240,10 @@ def test_lfwcrop_is_read_by_the_names_in_its_files():
         reader.read("lfwcrop")
     folder.mkdir(parents=True)
     for shade, stem in enumerate(["A_B_0001", "A_B_0002", "A_B_C_0001"]):
-        Image.new("RGB", (8, 8), (shade, 0, 9)).save(folder / f"{stem}.ppm")
+        Image.new("RGB", (8, 8), (100 * shade, 0, 255)).save(folder / f"{stem}.ppm")
     found = reader.read("lfwcrop")
     assert (found.class_names, found.images.labels.tolist()) == (("A_B", "A_B_C"), [0, 0, 1])
-    assert found.images.pixels[:, 0, 0, 0].tolist() == [0, 1, 2]
+    assert found.images.pixels[:, 0, 0, 0].tolist() == [0, 100, 200]
 
 
 def test_celeba_is_read_by_identity_and_cropped():
