@@ -19,8 +19,6 @@ from support import BLANK_PLOT, Arena, SilentPublisher
 silence_mlflow()
 silence_ray(loopback=True)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-# Importing dcor would compile for up to a minute. numba reads this once, and any test may load it.
-os.environ["NUMBA_DISABLE_JIT"] = "1"
 for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
     os.environ.pop(name, None)
 torch.set_num_threads(1)

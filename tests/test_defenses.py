@@ -54,7 +54,7 @@ def test_top_k_ignores_the_rest_of_the_batch(keep, count):
 
 @pytest.mark.slow
 def test_distance_correlation_equals_the_dcor_packages():
-    import dcor
+    import dcor  # It compiles for up to a minute, and fails to load if numba may not.
 
     x = torch.rand(40, 30)
     for z in (torch.randn(40, 7), x[:, :10].square(), 1e-4 * x, 1000 + x):

@@ -59,6 +59,7 @@ def test_presets_run_at_a_tiny_budget(preset, tmp_path):
     }
     budgets |= {f"l{level}": {"epochs": 1} for level in range(4)}
     budgets |= {
+        "vq": {"channels": 1},
         "lomma": {"steps": 1, "distill_steps": 1},
         "advnoise": {"surrogate": "l0", "steps": 1},
         "attacker_aware": {"inverter": "l0", "warmup_steps": 1},
