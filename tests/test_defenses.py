@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,14 +53,12 @@ def test_top_k_ignores_the_rest_of_the_batch(keep, count):
     assert torch.equal(TopK(keep).release(z, None)[:1], TopK(keep).release(z[:1], None))
 
 
-@pytest.mark.slow
 def test_distance_correlation_equals_the_dcor_packages():
-    import dcor  # It compiles for up to a minute, and fails to load if numba may not.
-
-    x = torch.rand(40, 30)
-    for z in (torch.randn(40, 7), x[:, :10].square(), 1e-4 * x, 1000 + x):
-        expected = dcor.distance_correlation(x.double().numpy(), z.double().numpy())
-        assert distance_correlation(x, z).item() == pytest.approx(expected, abs=2e-3)
+    """These are the values of dcor 0.7, whose import compiles for a minute."""
+    random = np.random.RandomState(0)
+    x, noise = (torch.tensor(one).float() for one in (random.rand(40, 30), random.randn(40, 7)))
+    found = [distance_correlation(x, z).item() for z in (noise, x[:, :10] ** 2, 1e-4 * x, 1000 + x)]
+    assert found == pytest.approx([0.7433, 0.8834, 1.0, 1.0], abs=2e-3)
 
 
 @pytest.mark.parametrize("kind", ["duplicates", "constant", "zero"])
