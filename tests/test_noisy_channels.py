@@ -12,6 +12,8 @@ from arena import InputError
 from arena.defenses.cem import CENTRES, k_means, spread_out
 from arena.defenses.gaussian_channel import GaussianChannel
 from arena.defenses.local_dp import LocalDp, delta_of, largest_mu
+from arena.defenses.sieve import Sieve
+from arena.plugins.documents import meanings_of
 from arena.tracks.training.replay import kept_moments, replay
 from support import last_release, rows, trained
 
@@ -36,6 +38,10 @@ def test_a_sieve_is_noisy_from_its_first_step_and_wastes_no_power_on_a_mean(aren
         0.5, abs=0.1
     )
     assert first.mean((0, 2, 3)).abs().max() < 0.15
+
+
+def test_an_inherited_parameter_keeps_its_meaning():
+    assert meanings_of(Sieve)["sigma"] == meanings_of(GaussianChannel)["sigma"] != ""
 
 
 def test_the_gaussian_bound_is_exact():
